@@ -253,6 +253,16 @@ impl World {
             let ours = gpu.instances.iter().filter(|instance| instance.maker == Maker::Agent);
             ours.map(|instance| format!("{:?} on {}", instance.visible, gpu.uuid))
         });
+        let phantoms = self.nodes.iter().flat_map(|node| {
+            let reported = self.api.states.get(&node.name).into_iter();
+            reported.flat_map(|state| state.status.gpus()).flat_map(|gpu| {
+                let real = &node.gpus[gpu.index as usize].instances;
+                let gone = gpu.instances.iter().filter(|reported| {
+                    real.iter().all(|instance| placement_of(instance) != reported.placement)
+                });
+                gone.map(|it| format!("a {} in the status of {}, which has none", it.profile, gpu.uuid))
+            })
+        });
         let files = self.nodes.iter().flat_map(|node| {
             let specs = node.specs.keys().map(|uid| format!("the CDI spec of {uid}"));
             let tuned = node.gpus.iter().filter_map(|gpu| gpu.tuned_for.as_ref());
@@ -261,7 +271,7 @@ impl World {
                 .chain(shared.map(|uid| format!("the sharing of {uid}")))
                 .chain(node.checkpoint.iter().map(|_| format!("the checkpoint of {}", node.name)))
         });
-        claims.chain(records).chain(instances).chain(files).next()
+        claims.chain(records).chain(instances).chain(phantoms).chain(files).next()
     }
 }
 

@@ -15,11 +15,10 @@ fn every_promise_is_kept_under_every_fault() {
     }
 }
 
-/// In each a layout and a claim race for the same slices.
 #[test]
 fn rare_schedules_that_once_failed_keep_every_promise() {
-    let failures: Vec<_> =
-        [890, 5010, 6444, 9223, 15386].iter().filter_map(|seed| run(*seed, None).err()).collect();
+    let seeds = [890, 5010, 6444, 8216, 9223, 13493, 15386, 18227];
+    let failures: Vec<_> = seeds.iter().filter_map(|seed| run(*seed, None).err()).collect();
     assert!(failures.is_empty(), "{failures:?}");
 }
 

@@ -78,12 +78,9 @@ impl Agent {
         });
         let borrower = borrowers.min_by_key(|cut| matches!(cut.content, Content::Part(_)));
         let is_laid_out = self.layout.holds(scan, found);
-        let (state, remark) = match self.config.existing_mig {
-            _ if borrower.is_some() => (Claimed, ""),
-            // An earlier layout's instances cannot be told from others', so a layout has the last word.
-            ExistingMig::Ignore if self.layout.gpu(scan).is_none() => {
-                (Withheld, ", and --existing-mig is ignore")
-            }
+        let (state, remark) = match borrower {
+            Some(_) => (Claimed, ""),
+            _ if self.ignores(scan, found) => (Withheld, ", and --existing-mig is ignore"),
             _ if scan.is_busy(found) => (Withheld, ", and a process is running on it"),
             _ if self.is_reclaimable(scan, found) => (Reclaimable, ""),
             _ if found.compute_instances.is_empty() => {

@@ -1,6 +1,7 @@
 //! What stands between a claim and its part of a GPU in MIG mode.
 
 use gpu_dra_crds::ClaimInfo;
+use gpu_dra_crds::InstanceState::{Offered, Reclaimable};
 use gpu_dra_nvml::{self as nvml, ComputeInstance, GpuInstance, Profile};
 
 use super::Agent;
@@ -78,7 +79,7 @@ impl Agent {
             cut.find_in(found).filter(|_| is_match && !found.compute_instances.is_empty());
         let (uid, is_idle) = (&cut.claim.uid, !scan.is_busy(found));
         let is_lent_to_family = is_match && cut.family != uid && self.specs.exists(cut.family);
-        let is_on_offer = self.config.existing_mig != Ignore || self.layout.gpu(scan).is_some();
+        let is_on_offer = !self.ignores(scan, found);
         let is_reclaimable = self.is_reclaimable(scan, found);
         // A layout may have cut it before it knew of the claim, which comes first.
         let is_layouts_spare = is_idle && self.layout.gpu(scan).is_some();
@@ -101,6 +102,25 @@ impl Agent {
                 Err(Obstacle::Occupied { gpu, profile, at: placement(found.placement) }.into())
             }
         }
+    }
+
+    /// Whether `--existing-mig ignore` keeps someone else's instance from claims. An earlier
+    /// layout's instances cannot be told from others', so a layout has the last word.
+    pub(super) fn ignores(&self, scan: &Scan, found: &GpuInstance) -> bool {
+        self.config.existing_mig == Ignore
+            && self.layout.gpu(scan).is_none()
+            && !self.was_taken_on_offer(scan, found)
+    }
+
+    /// An offer that a claim has taken stands, even if the layout or the flag behind it has gone.
+    fn was_taken_on_offer(&self, scan: &Scan, found: &GpuInstance) -> bool {
+        let is_it = |profile: &str, at| (profile, at) == (&found.profile, placement(found.placement));
+        let mut published = self.published(&scan.info.uuid).into_iter().flat_map(|it| &it.instances);
+        let mut cuts = self.checkpoint.cuts_on(&scan.info.uuid);
+        published.any(|it| {
+            is_it(&it.profile, it.placement)
+                && (matches!(it.state, Offered | Reclaimable) || it.lent_as.is_some())
+        }) && cuts.any(|cut| is_it(&cut.slice.profile, cut.slice.placement))
     }
 
     pub(super) fn is_reclaimable(&self, scan: &Scan, found: &GpuInstance) -> bool {

@@ -1,7 +1,7 @@
 //! Following a layout. Which steps a layout takes is tested with `gpu-dra-layout`.
 
 use gpu_dra_agent::{Event, ExistingMig, GpuStep, Step};
-use gpu_dra_crds::InstanceState::Offered;
+use gpu_dra_crds::InstanceState::{Claimed, Offered, Withheld};
 use gpu_dra_crds::Placement;
 use gpu_dra_nvml::ErrorKind;
 
@@ -214,6 +214,30 @@ fn one_layout_follows_another_under_existing_mig_ignore() {
     node.run(30);
 
     assert_eq!((state(&node), shape(&node)), ("success", vec![(1, 1); 4]));
+}
+
+#[test]
+fn an_offer_that_a_claim_has_taken_outlasts_its_layout_under_existing_mig_ignore() {
+    let ends: [fn(&mut Node); 2] =
+        [|node| node.edit_settings(|it| it.layout = None), |node| follow(node, "too-much")];
+    for end_the_layout in ends {
+        let mut node = applied("all-small");
+        node.config.existing_mig = ExistingMig::Ignore;
+        node.restart();
+        node.run(5);
+
+        node.allocate("a", slice(0, 1));
+        end_the_layout(&mut node);
+        node.run(5);
+
+        assert_eq!(node.prepare("a"), Ok(()));
+        assert_eq!(node.states(), [Claimed, Withheld, Withheld, Withheld]);
+        node.allocate("late", slice(1, 1));
+        assert!(node.prepare("late").is_err());
+        node.deallocate("a");
+        node.run(60);
+        assert_eq!(node.states(), [Withheld; 4]);
+    }
 }
 
 #[test]
