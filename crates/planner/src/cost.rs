@@ -32,21 +32,25 @@ pub struct Cost {
     pub(crate) idle_gpus: u32,
 }
 
+impl Policy {
+    /// What a node costs whichever of its GPUs is used: its idle GPUs, or its load.
+    pub(crate) fn standing(self, gpus: &[Gpu]) -> u32 {
+        match self {
+            Self::Pack => gpus.iter().filter(|gpu| gpu.access == Access::Idle).count() as u32,
+            Self::Spread => {
+                let load: usize = gpus.iter().map(|gpu| usize::from(gpu.load)).sum();
+                (load * usize::from(FULL_LOAD) / gpus.len().max(1)) as u32
+            }
+        }
+    }
+}
+
 impl Cost {
     /// The part that depends on the node alone.
-    pub(crate) fn of_node(policy: Policy, gpus: &[Gpu]) -> Self {
+    pub(crate) fn of_node(policy: Policy, standing: u32) -> Self {
         match policy {
-            Policy::Pack => {
-                let idle_gpus = gpus.iter().filter(|gpu| gpu.access == Access::Idle).count() as u32;
-                Self { idle_gpus, ..Self::default() }
-            }
-            Policy::Spread => {
-                let load: usize = gpus.iter().map(|gpu| usize::from(gpu.load)).sum();
-                Self {
-                    node_load: (load * usize::from(FULL_LOAD) / gpus.len().max(1)) as u32,
-                    ..Self::default()
-                }
-            }
+            Policy::Pack => Self { idle_gpus: standing, ..Self::default() },
+            Policy::Spread => Self { node_load: standing, ..Self::default() },
         }
     }
 

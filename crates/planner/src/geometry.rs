@@ -1,5 +1,7 @@
 //! How one model of GPU can be cut, worked out from the profiles that its driver reports.
 
+use std::hash::{Hash, Hasher};
+
 use serde::Serialize;
 
 use crate::{SliceSize, digest, limits};
@@ -43,6 +45,7 @@ pub struct Geometry {
 /// A set of memory slices, one bit each.
 pub(crate) type Mask = u32;
 
+const MAX_SLICES: usize = Mask::BITS as usize;
 pub(crate) const MAX_PROFILES: usize = 32;
 pub(crate) const ENGINE_KINDS: usize = 5;
 
@@ -62,7 +65,7 @@ pub(crate) struct Shape {
 }
 
 /// What is left of a GPU.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Room {
     pub free: Mask,
     /// The first slice of each instance.
@@ -234,15 +237,23 @@ impl Shape {
     }
 
     /// How many instances fit side by side in these slices.
+    #[inline]
     pub fn positions_in(&self, mut free: Mask) -> u32 {
         let mut count = 0;
+        // Without a branch, since the processor cannot guess which positions are free.
         for mask in &self.masks {
-            if mask & !free == 0 {
-                free &= !mask;
-                count += 1;
-            }
+            let fits = u32::from(mask & !free == 0);
+            free &= !(mask & fits.wrapping_neg());
+            count += fits;
         }
         count
+    }
+}
+
+/// As numbers, which hash several times faster than arrays.
+impl Hash for Room {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.free, self.starts, u128::from_le_bytes(self.left)).hash(state);
     }
 }
 
@@ -264,20 +275,31 @@ impl Room {
         self
     }
 
-    /// How many instances lie on these slices.
-    pub fn instances_on(&self, mask: Mask) -> u32 {
-        let reaches_in = lowest(mask) & !self.free;
-        (self.starts & mask | reaches_in).count_ones()
+    /// Tells how many instances lie on a run of slices, given by its first and its last.
+    pub fn instance_counter(&self, slices: u32) -> impl Fn(usize, usize) -> u8 {
+        // For each slice: the instances that start there or earlier, and those that end earlier.
+        let (mut started, mut ended) = ([0; MAX_SLICES], [0; MAX_SLICES]);
+        let mut count = 0;
+        for slice in 0..MAX_SLICES.min(slices as usize) {
+            count += (self.starts >> slice & 1) as u8;
+            started[slice] = count;
+            ended[slice] = count - (!self.free >> slice & 1) as u8;
+        }
+        move |first, last| started[last % MAX_SLICES] - ended[first % MAX_SLICES]
     }
 
     /// How many more instances of this shape fit, if nothing else is added.
-    pub fn capacity(mut self, shape: &Shape) -> u32 {
-        let mut count = 0;
-        for &mask in &shape.masks {
-            if self.has(mask) && self.affords(&shape.takes) {
-                self = self.without(mask, &shape.takes);
-                count += 1;
-            }
+    #[inline(always)]
+    pub fn capacity(&self, shape: &Shape) -> u32 {
+        let suffices = |count: u16| {
+            let amounts = self.left.iter().zip(&shape.takes);
+            amounts.fold(true, |enough, (&left, &taken)| {
+                enough & (u16::from(left) >= count * u16::from(taken))
+            })
+        };
+        let mut count = shape.positions_in(self.free);
+        while !suffices(count as u16) {
+            count -= 1;
         }
         count
     }

@@ -42,13 +42,16 @@ impl<'g> Layout<'g> {
     /// Every way to get one instance of a shape.
     pub fn moves(self, shape: usize) -> impl Iterator<Item = Move<'g>> {
         let Shape { masks, takes, .. } = &self.shapes[shape];
-        let kept = self
-            .standing_offers()
-            .filter(move |offer| !offer.reclaimable && offer.shape == Some(shape));
         let affordable = if self.room.affords(takes) { masks.as_slice() } else { &[] };
         let free = affordable.iter().filter(move |&&mask| self.room.has(mask));
-        kept.map(move |offer| self.hand_over(offer.mask, self.room))
+        self.kept_offers(shape)
+            .map(move |offer| self.hand_over(offer.mask, self.room))
             .chain(free.map(move |&mask| self.take(shape, mask)))
+    }
+
+    /// How many more instances of a shape can be had, if nothing else is added.
+    pub fn capacity(self, shape: usize) -> u32 {
+        self.kept_offers(shape).count() as u32 + self.room.capacity(&self.shapes[shape])
     }
 
     /// The layout once `mask`, which one of [`Self::moves`] gave, is allocated.
@@ -64,6 +67,10 @@ impl<'g> Layout<'g> {
         self.offers.iter().filter(move |offer| offer.mask & self.standing != 0)
     }
 
+    fn kept_offers(self, shape: usize) -> impl Iterator<Item = &'g Offer> {
+        self.standing_offers().filter(move |offer| !offer.reclaimable && offer.shape == Some(shape))
+    }
+
     fn hand_over(self, mask: Mask, room: Room) -> Move<'g> {
         Move {
             mask,
@@ -73,9 +80,17 @@ impl<'g> Layout<'g> {
         }
     }
 
+    #[inline(always)]
     fn take(self, shape: usize, mask: Mask) -> Move<'g> {
         let room = self.room.without(mask, &self.shapes[shape].takes);
-        let mut step = Move { mask, after: Self { room, ..self }, cuts: true, destroys: 0 };
+        let step = Move { mask, after: Self { room, ..self }, cuts: true, destroys: 0 };
+        if self.has_offers() { self.reclaim_for(shape, step) } else { step }
+    }
+
+    /// The same move, with the reclaimable instances that it uses or destroys.
+    #[cold]
+    fn reclaim_for(self, shape: usize, mut step: Move<'g>) -> Move<'g> {
+        let (mask, room) = (step.mask, step.after.room);
         let mut spare = room;
         for offer in self.standing_offers().filter(|offer| offer.reclaimable) {
             if offer.mask == mask && offer.shape == Some(shape) {

@@ -63,6 +63,11 @@ pub use unfit::{Limit, Obstacle, Unfit};
 /// Fast and unseeded. No result depends on the order of such a map.
 type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
 
+/// A map with room for the layouts of a large and busy cluster, which then need not grow while it is scanned.
+fn map_of_layouts<K, V>() -> Map<K, V> {
+    Map::with_capacity_and_hasher(1024, Default::default())
+}
+
 /// Values with the same digest are taken to be equal.
 fn digest(value: impl std::hash::Hash) -> u64 {
     use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};

@@ -29,6 +29,7 @@ pub struct Query<'p> {
     pub(crate) needs: Needs,
     pub(crate) pricing: Pricing<'p>,
     steps_left: usize,
+    bids: Effort,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,6 +62,7 @@ impl Planner {
             needs: Needs::new(requests)?,
             pricing: Pricing::new(self),
             steps_left: limits::STEPS_PER_POD,
+            bids: Effort(limits::STEPS_PER_NODE),
         })
     }
 
@@ -118,11 +120,12 @@ impl Query<'_> {
         if draft.is_none() {
             let allowed = self.steps_left.min(limits::STEPS_PER_NODE);
             let mut effort = Effort(allowed);
-            let found = search::place(&node, &mut self.pricing, &mut effort);
+            let found = search::place(&node, &mut self.pricing, &mut effort, &mut self.bids);
             self.steps_left -= allowed - effort.0;
             draft = found?;
         }
-        let node_cost = Cost::of_node(self.pricing.planner.policy, gpus);
+        let policy = self.pricing.planner.policy;
+        let node_cost = Cost::of_node(policy, policy.standing(gpus));
         Ok(draft.map(|draft| Draft { cost: draft.cost + node_cost, ..draft }))
     }
 }

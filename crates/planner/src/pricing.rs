@@ -1,5 +1,6 @@
 //! What a position costs: how much less the GPU can host afterwards.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use crate::geometry::{Mask, NameParts, Room};
@@ -70,19 +71,28 @@ impl Model {
     /// The best position for one slice of a need.
     pub fn cheapest(&mut self, gpu: &Gpu, layout: Layout, need: usize) -> Option<(Cost, Mask)> {
         let shape = self.shape_for(need)?;
-        let find = |model: &mut Self| {
-            layout.moves(shape).map(|step| (model.price(layout, &step), step.mask)).min()
-        };
+        let key = (layout.room, shape);
         let (cost, mask) = if layout.has_offers() {
-            find(self)
-        } else if let Some(known) = self.cheapest.get(&(layout.room, shape)) {
+            self.cheapest_move(layout, shape)
+        } else if let Some(known) = self.cheapest.get(&key) {
             *known
         } else {
-            let found = find(self);
-            self.cheapest.insert((layout.room, shape), found);
+            let found = self.cheapest_move(layout, shape);
+            self.cheapest.insert(key, found);
             found
         }?;
         Some((cost + self.surcharge(gpu, need), mask))
+    }
+
+    /// The best position for a shape, worked out afresh and without the surcharge.
+    pub fn cheapest_move(&mut self, layout: Layout, shape: usize) -> Option<(Cost, Mask)> {
+        // The parts of `Cost` in which the moves on one GPU differ, in its order.
+        let options = layout.moves(shape).map(|step| {
+            let left = self.worth.of(&self.geometry, step.after.room);
+            (step.destroys, step.cuts, Reverse(left), step.mask)
+        });
+        let (destroys, cuts, Reverse(left), mask) = options.min()?;
+        Some((self.cost(layout.room, destroys, cuts, left), mask))
     }
 
     /// The part of a slice's cost that does not depend on its position.
@@ -92,19 +102,17 @@ impl Model {
     }
 
     pub fn price(&mut self, before: Layout, step: &Move) -> Cost {
-        let worth = self.worth.of(&self.geometry, before.room);
+        let left = self.worth.of(&self.geometry, step.after.room);
+        self.cost(before.room, step.destroys, step.cuts, left)
+    }
+
+    /// `left` is the worth of the GPU afterwards.
+    fn cost(&mut self, before: Room, destroyed: u32, cuts: bool, left: i64) -> Cost {
+        let worth = self.worth.of(&self.geometry, before);
         let gpu_load = match self.policy {
             Policy::Pack => 0,
-            Policy::Spread => 1024 - 1024 * before.room.free.count_ones() / self.geometry.slices(),
+            Policy::Spread => 1024 - 1024 * before.free.count_ones() / self.geometry.slices(),
         };
-        let loss = worth - self.worth.of(&self.geometry, step.after.room);
-        Cost {
-            destroyed: step.destroys,
-            cut: step.cuts.into(),
-            gpu_load,
-            loss,
-            worth,
-            ..Cost::default()
-        }
+        Cost { destroyed, cut: cuts.into(), gpu_load, loss: worth - left, worth, ..Cost::default() }
     }
 }

@@ -1,7 +1,7 @@
 //! The common case at speed: the best node for a pod that wants a single device.
 
 use crate::layout::Layout;
-use crate::{Cost, Gpu, Map, Query};
+use crate::{Cost, Gpu, Map, Query, map_of_layouts};
 
 impl Query<'_> {
     /// The first node on which [`Self::place`] would find the cheapest plan.
@@ -10,40 +10,39 @@ impl Query<'_> {
         nodes: impl IntoIterator<Item = (K, &'g [Gpu])>,
     ) -> Option<(K, &'g [Gpu])> {
         let (policy, by_state) = (self.pricing.planner.policy, !self.needs.matchers.single_out());
-        let mut known: Map<u64, Option<Cost>> = Map::default();
-        let mut best: Option<(Cost, K, &[Gpu])> = None;
+        // A GPU in a state that was seen before can only win on a node that costs less.
+        let mut cheapest_node_with: Map<u64, u32> = map_of_layouts();
+        let (mut best, mut least) = (None, None::<Cost>);
         for (key, gpus) in nodes {
-            let (mut cheapest, mut previous) = (None::<Cost>, None);
-            for gpu in gpus {
-                let singled_out;
-                let cost = if !by_state {
-                    singled_out = self.price_device(gpu);
-                    &singled_out
-                } else if previous.replace(gpu.state) == Some(gpu.state) {
-                    continue;
-                } else {
-                    known.entry(gpu.state).or_insert_with(|| self.price_device(gpu))
-                };
-                if let Some(cost) = cost
-                    && cheapest.as_ref().is_none_or(|least| cost < least)
+            let (standing, mut is_best) = (policy.standing(gpus), false);
+            let is_news = |gpu: &&Gpu| {
+                let is_known = cheapest_node_with.get(&gpu.state).is_some_and(|&it| it <= standing);
+                if !is_known {
+                    cheapest_node_with.insert(gpu.state, standing);
+                }
+                !is_known || !by_state
+            };
+            for gpu in gpus.iter().filter(is_news) {
+                if let Some(cost) =
+                    self.price_device(gpu).map(|it| it + Cost::of_node(policy, standing))
+                    && least.is_none_or(|least| cost < least)
                 {
-                    cheapest = Some(*cost);
+                    (least, is_best) = (Some(cost), true);
                 }
             }
-            if let Some(cost) = cheapest.map(|cost| cost + Cost::of_node(policy, gpus))
-                && best.as_ref().is_none_or(|(least, ..)| cost < *least)
-            {
-                best = Some((cost, key, gpus));
+            if is_best {
+                best = Some((key, gpus));
             }
         }
-        best.map(|(_, key, gpus)| (key, gpus))
+        best
     }
 
     fn price_device(&mut self, gpu: &Gpu) -> Option<Cost> {
         if self.needs.slices.is_empty() {
             return self.needs.admits(0, gpu).then(|| Cost::of_whole(std::iter::once(gpu)));
         }
-        let (model, _) = self.needs.hosted(&mut self.pricing, 0, gpu)?;
-        Some(self.pricing.model(model).cheapest(gpu, Layout::of(gpu), 0)?.0)
+        let (model, shape) = self.needs.hosted(&mut self.pricing, 0, gpu)?;
+        let model = self.pricing.model(model);
+        Some(model.cheapest_move(Layout::of(gpu), shape)?.0 + model.surcharge(gpu, 0))
     }
 }

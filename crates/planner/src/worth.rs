@@ -2,8 +2,8 @@
 //!
 //! The constants were fitted on request streams like those of the packing benchmark, with other seeds.
 
-use crate::geometry::{Room, Shape};
-use crate::{Geometry, Map};
+use crate::geometry::Room;
+use crate::{Geometry, Map, map_of_layouts};
 
 /// The worth of an empty GPU of any model, so that losses compare across models.
 const EMPTY_WORTH: f64 = 1e12;
@@ -18,18 +18,22 @@ const ONE_RELEASE_AWAY: f64 = 0.06;
 const RELEASE_FALLOFF: f64 = 1.5;
 /// Each further instance in the way divides the credit by two to this power.
 const FURTHER_RELEASE_BITS: u32 = 6;
+/// With this many in the way, less than one unit of the credit is left.
+const BLOCKERS: usize = 7;
 
 pub(crate) struct Worth {
-    /// One for each shape of the geometry.
-    weights: Vec<Weight>,
+    /// For each shape of the geometry: what one instance that fits now is worth.
+    weights: Vec<i64>,
+    positions: Vec<Position>,
     known: Map<Room, i64>,
 }
 
-struct Weight {
-    /// For each instance that fits now.
-    now: i64,
-    /// For each position that one instance blocks.
-    after_release: i64,
+/// A place for an instance that is worth something even while it is blocked.
+struct Position {
+    first: usize,
+    last: usize,
+    /// By the number of instances in the way.
+    credit: [i64; BLOCKERS + 1],
 }
 
 impl Worth {
@@ -53,28 +57,37 @@ impl Worth {
             .clone()
             .map(|(shape, weight)| weight * f64::from(geometry.empty.capacity(shape)))
             .sum();
-        let scaled = weights.map(|(shape, weight)| {
+        let mut worth =
+            Self { weights: Vec::new(), positions: Vec::new(), known: map_of_layouts() };
+        for (shape, weight) in weights {
             let now = weight * EMPTY_WORTH / empty.max(f64::MIN_POSITIVE);
             let size = f64::from(shape.memory_slices) / f64::from(geometry.slices());
-            Weight {
-                now: now as i64,
-                after_release: (now * ONE_RELEASE_AWAY * size.powf(RELEASE_FALLOFF)) as i64,
-            }
-        });
-        Self { weights: scaled.collect(), known: Map::default() }
+            let most = (now * ONE_RELEASE_AWAY * size.powf(RELEASE_FALLOFF)) as i64;
+            let credit = std::array::from_fn(|blockers| {
+                blockers
+                    .checked_sub(1)
+                    .map_or(0, |more| most >> (more as u32 * FURTHER_RELEASE_BITS))
+            });
+            worth.weights.push(now as i64);
+            worth.positions.extend(shape.masks.iter().filter(|_| most > 0).map(|mask| Position {
+                first: mask.trailing_zeros() as usize,
+                last: mask.ilog2() as usize,
+                credit,
+            }));
+        }
+        worth
     }
 
     pub fn of(&mut self, geometry: &Geometry, room: Room) -> i64 {
-        let for_shape = |(shape, weight): (&Shape, &Weight)| {
-            let further =
-                shape.masks.iter().filter_map(|&mask| room.instances_on(mask).checked_sub(1));
-            let later = further
-                .filter_map(|count| weight.after_release.checked_shr(count * FURTHER_RELEASE_BITS));
-            weight.now * i64::from(room.capacity(shape)) + later.sum::<i64>()
-        };
-        *self
-            .known
-            .entry(room)
-            .or_insert_with(|| geometry.shapes.iter().zip(&self.weights).map(for_shape).sum())
+        *self.known.entry(room).or_insert_with(|| {
+            let wanted =
+                geometry.shapes.iter().zip(&self.weights).filter(|(_, weight)| **weight > 0);
+            let now = wanted.map(|(shape, weight)| weight * i64::from(room.capacity(shape)));
+            let blockers = room.instance_counter(geometry.slices());
+            let later = self.positions.iter().map(|position| {
+                position.credit[usize::from(blockers(position.first, position.last)).min(BLOCKERS)]
+            });
+            now.sum::<i64>() + later.sum::<i64>()
+        })
     }
 }

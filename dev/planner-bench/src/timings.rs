@@ -16,6 +16,8 @@ use crate::packing::{GPUS_PER_NODE, busy_gpus};
 const ONE_CLAIM_TARGET: Duration = Duration::from_micros(200);
 const ONE_NODE_TARGET: Duration = Duration::from_millis(5);
 const CASES: u64 = 300;
+/// A virtual machine can run at half of its speed for seconds on end, so all work is timed in several rounds.
+const ROUNDS: usize = 5;
 
 /// Times over the cases of one kind of work. A case counts with the fastest of a few runs.
 #[derive(Clone, Debug)]
@@ -52,7 +54,13 @@ pub struct Case {
     pub requests: Vec<Request>,
 }
 
+/// Each kind of work as its fastest round had it.
 pub fn rows() -> Vec<Row> {
+    let faster = |(old, new)| std::cmp::min_by_key(old, new, |row: &Row| row.worst);
+    (1..ROUNDS).fold(round(), |rows, _| rows.into_iter().zip(round()).map(faster).collect())
+}
+
+fn round() -> Vec<Row> {
     let slices: Vec<_> = A100.profiles.iter().map(|profile| vec![slice(profile.name)]).collect();
     let by_name = Selector::ProductName("a100".into());
     let selected = [vec![slice_with(SliceSize::Memory(8 << 30), Some(by_name.clone()), None)]];

@@ -1,11 +1,13 @@
 //! The exact search, for when the greedy attempt fails.
 //!
-//! It goes GPU by GPU and decides how many slices of each need the GPU serves. All that later GPUs care about is
+//! Most placements are found by [`bidding`], and most that do not exist are refuted by a [`relaxation`]. For the
+//! rest it goes GPU by GPU and decides how many slices of each need the GPU serves. All that later GPUs care about is
 //! how many of each are left, so that is the whole state, and a state that failed is never searched again.
 //! Serving more never hurts, so only fillings that nothing could be added to have to be tried.
-//! A [`relaxation`] of each state nearly always refutes it or points at a filling that works.
+//! A relaxation of each state nearly always refutes it or points at a filling that works.
 
 mod arrange;
+mod bidding;
 mod market;
 mod patterns;
 mod relaxation;
@@ -14,6 +16,7 @@ mod stations;
 
 use std::cmp::Reverse;
 
+use self::bidding::Bidding;
 use self::market::Market;
 use self::patterns::Pattern;
 use self::relaxation::{Relaxed, Share};
@@ -25,6 +28,10 @@ use crate::{Cost, Map};
 
 /// Prices that refuted one state often refute its neighbours, at far less cost than a new relaxation.
 const REFUTATIONS_KEPT: usize = 4;
+/// Passes of bidding for each item, before the first relaxation and after one that refutes nothing.
+/// A relaxation's cost grows with the items too, so bidding in vain only adds to it in proportion.
+const FIRST_PASSES: usize = 1;
+const FURTHER_PASSES: usize = 10;
 
 /// Steps that the search may still take.
 pub(crate) struct Effort(pub usize);
@@ -38,11 +45,12 @@ impl Effort {
     }
 }
 
-/// A placement of all needs, if there is one.
+/// A placement of all needs, if there is one. Bidding spends `bids`, so it never costs the exact search its answer.
 pub(crate) fn place(
     node: &Node,
     pricing: &mut Pricing,
     effort: &mut Effort,
+    bids: &mut Effort,
 ) -> Result<Option<Draft>, Exhausted> {
     let slices = node.needs.slices.iter().map(|need| need.requests.len());
     let left = slices
@@ -62,10 +70,8 @@ pub(crate) fn place(
         refutations: Vec::new(),
         effort,
     };
-    if !search.solve(0, None)? {
-        return Ok(None);
-    }
-    realize(node, pricing, &search.served, search.effort)
+    let Some(served) = search.run(bids)? else { return Ok(None) };
+    realize(node, pricing, &served, search.effort)
 }
 
 /// The slice needs and, numbered after those, the whole-GPU needs.
@@ -97,6 +103,20 @@ struct Deal<'a> {
 }
 
 impl Search<'_> {
+    /// Pairs of a GPU and an item. The cheaper ways to an answer come first.
+    fn run(&mut self, bids: &mut Effort) -> Result<Option<Vec<(usize, usize)>>, Exhausted> {
+        let items = self.items.left.len();
+        let mut bidding = Bidding::new(self.stations, &self.items);
+        if let Ok(Some(served)) = bidding.run(FIRST_PASSES * items, bids) {
+            return Ok(Some(served));
+        }
+        let Some(shares) = self.relax(0)? else { return Ok(None) };
+        if let Ok(Some(served)) = bidding.run(FURTHER_PASSES * items, bids) {
+            return Ok(Some(served));
+        }
+        Ok(self.solve(0, Some(&shares))?.then(|| std::mem::take(&mut self.served)))
+    }
+
     /// Whether the stations from this one on can serve all that is left. `known` is the state's relaxation.
     fn solve(&mut self, station: usize, known: Option<&[Share]>) -> Result<bool, Exhausted> {
         if self.items.left.iter().all(|&count| count == 0) {

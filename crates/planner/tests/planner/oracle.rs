@@ -318,15 +318,30 @@ fn claims_that_fill_a_node_to_the_last_slice_are_placed_without_overlap() {
             1 => timings::families(rng, false),
             _ => timings::exact_fill(MODELS.choose(rng).unwrap(), 8, rng),
         };
-        let grants = crate::place(&case.gpus, &case.requests)
-            .unwrap_or_else(|unfit| panic!("seed {seed}: {unfit}"));
-        let mut used = std::collections::BTreeSet::new();
-        for grant in grants {
-            let Grant::Slice { gpu, placement: Placement { start, size }, .. } = grant else {
-                continue;
-            };
-            assert!((start..start + size).all(|slice| used.insert((gpu, slice))), "seed {seed}");
-        }
+        assert_placed_without_overlap(&case, seed);
+    }
+}
+
+/// Bidding finds nearly all placements, so these are the cases that the search behind it has to solve.
+#[test]
+fn claims_that_bidding_cannot_place_are_placed_too() {
+    for seed in [427, 664, 1031, 2818] {
+        assert_placed_without_overlap(
+            &timings::choosy(&mut StdRng::seed_from_u64(seed), true),
+            seed,
+        );
+    }
+}
+
+fn assert_placed_without_overlap(case: &timings::Case, seed: u64) {
+    let grants = crate::place(&case.gpus, &case.requests)
+        .unwrap_or_else(|unfit| panic!("seed {seed}: {unfit}"));
+    let mut used = std::collections::BTreeSet::new();
+    for grant in grants {
+        let Grant::Slice { gpu, placement: Placement { start, size }, .. } = grant else {
+            continue;
+        };
+        assert!((start..start + size).all(|slice| used.insert((gpu, slice))), "seed {seed}");
     }
 }
 
