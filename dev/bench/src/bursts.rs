@@ -26,6 +26,14 @@ struct Burst {
     peak_kib: u32,
     /// The CPU time of each part of the control plane.
     profile: String,
+    /// How many writes of each resource the API server got, from anyone.
+    writes: String,
+}
+
+enum Goal {
+    Bound,
+    /// The scheduler has made the pod's PodSchedulingContext, which is a driver's cue.
+    AskedAbout,
 }
 
 /// Indexes into [`PROFILES`], drawn 4:2:1. A burst of [`PODS`] is drawn until it has [`SLICES`].
@@ -43,22 +51,34 @@ fn slices(drawn: &[usize]) -> usize {
     drawn.iter().map(|index| index + 1).sum()
 }
 
-/// From the first pod's creation to the last one's binding. Each has a claim of the profile given.
-async fn bind_all(bench: &Bench, world: &World, pods: &[Option<&str>]) -> Result<Duration> {
+/// From the first pod's creation until the last one is sighted. Each has a claim of the profile given.
+async fn create_all(
+    bench: &Bench,
+    world: &World,
+    pods: &[Option<&str>],
+    goal: Goal,
+) -> Result<Duration> {
     let world = world.new_namespace().await?;
     for profile in PROFILES {
         world.mig_template(profile).await?;
     }
-    let bound = Sightings::bindings(&world).await?;
+    let (sightings, state) = match goal {
+        Goal::Bound => (Sightings::bindings(&world).await?, "bound"),
+        Goal::AskedAbout => (Sightings::contexts(&world).await?, "asked about"),
+    };
     let create = async |number: usize| {
         let pod = pod(&format!("p{number}"));
         let pod = pods[number].into_iter().fold(pod, |pod, profile| pod.template("c0", profile));
         world.create(pod).await.map(drop)
     };
-    let report = |seen| bench.doing(format!("{seen} of {} pods are bound", pods.len()));
+    let report = |seen| bench.doing(format!("{seen} of {} pods are {state}", pods.len()));
     let started = Instant::now();
-    let all = tokio::try_join!(create_many(pods.len(), create), bound.last_of(pods.len(), report));
-    Ok(all?.1 - started)
+    let last = sightings.last_of(pods.len(), report);
+    Ok(tokio::try_join!(create_many(pods.len(), create), last)?.1 - started)
+}
+
+fn with_claims(drawn: &[usize]) -> Vec<Option<&'static str>> {
+    drawn.iter().map(|&index| Some(PROFILES[index])).collect()
 }
 
 async fn burst(
@@ -67,18 +87,23 @@ async fn burst(
     controller: &Daemon,
     drawn: &[usize],
 ) -> Result<Burst> {
-    let pods: Vec<_> = drawn.iter().map(|&index| Some(PROFILES[index])).collect();
     let (pid, plane) = (controller.process()?.id(), world.cluster().control_plane());
     let cpu_of_plane =
         || plane.iter().map(|(_, it)| rig::cpu_time(it.id())).collect::<Result<Vec<_>>>();
     let (cpu_before, plane_before) = (rig::cpu_time(pid)?, cpu_of_plane()?);
-    let took = bind_all(bench, world, &pods).await?;
+    let writes_before = rig::writes_served(world).await?;
+    let took = create_all(bench, world, &with_claims(drawn), Goal::Bound).await?;
     let cpu = rig::cpu_time(pid)? - cpu_before;
     let spent =
         cpu_of_plane()?.into_iter().zip(plane_before).map(|(after, before)| time(after - before));
     let profile: Vec<_> =
         plane.iter().zip(spent).map(|((name, _), it)| format!("{name} {it}")).collect();
-    Ok(Burst { took, cpu, peak_kib: rig::peak_kib(controller)?, profile: profile.join(", ") })
+    let writes = rig::writes_served(world).await?.into_iter().filter_map(|(resource, total)| {
+        let count = total - writes_before.get(&resource).unwrap_or(&0);
+        (count > 0 && resource != "leases").then(|| format!("{count} {resource}"))
+    });
+    let (profile, writes) = (profile.join(", "), writes.collect::<Vec<_>>().join(", "));
+    Ok(Burst { took, cpu, peak_kib: rig::peak_kib(controller)?, profile, writes })
 }
 
 async fn gpus_touched(world: &World) -> Result<usize> {
@@ -98,17 +123,21 @@ fn mib(kib: u32) -> f64 {
 /// Rounds of the same pods without and with claims, each with a new controller.
 async fn rounds(bench: &Bench, world: &World, title: &str) -> Result<Vec<Row>> {
     let (mut plain, mut bursts, mut touched, mut asked) = (vec![], vec![], vec![], 0);
+    let mut driverless = Vec::new();
     for round in 0..bench.size(5) {
         let drawn = draw(bench.size(PODS), round as u64);
         let controller = warm_controller(world).await?;
-        plain.push(bind_all(bench, world, &vec![None; drawn.len()]).await?);
+        plain.push(create_all(bench, world, &vec![None; drawn.len()], Goal::Bound).await?);
         world.leave_nothing().await?;
         bursts.push(burst(bench, world, &controller, &drawn).await?);
         touched.push(gpus_touched(world).await?);
         asked = asked.max(slices(&drawn));
         world.leave_nothing().await?;
         controller.stop().await?;
+        driverless.push(create_all(bench, world, &with_claims(&drawn), Goal::AskedAbout).await?);
+        world.leave_nothing().await?;
     }
+    let driverless = Samples::of(driverless).median();
     let plain = Samples::of(plain).median();
     let took = Samples::of(bursts.iter().map(|burst| burst.took)).median();
     let cpu = Samples::of(bursts.iter().map(|burst| burst.cpu)).median();
@@ -119,6 +148,11 @@ async fn rounds(bench: &Bench, world: &World, title: &str) -> Result<Vec<Row>> {
     let fewest = asked.div_ceil(7);
     Ok(vec![
         Row::new(title, measured).target("at most 4 times", ratio <= 4.0),
+        Row::new(
+            "With no controller, until the scheduler has asked about all",
+            format!("{}, {:.1} times", time(driverless), driverless.div_duration_f64(plain)),
+        ),
+        Row::new("Writes for the burst", typical.map_or("", |burst| &burst.writes)),
         Row::new("Control plane CPU for that", typical.map_or("", |burst| &burst.profile)),
         Row::new("Controller CPU for that", time(cpu)).target("1 s", cpu <= Duration::from_secs(1)),
         Row::new("Controller peak memory for that", format!("{peak:.1} MiB"))

@@ -1,5 +1,6 @@
 //! What the experiments on a cluster have in common.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
@@ -103,4 +104,25 @@ pub fn peak_kib(daemon: &Daemon) -> Result<u32> {
     let status = fs::read_to_string(format!("/proc/{}/status", daemon.process()?.id()))?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM")?;
     Ok(line.trim_end_matches("kB").trim().parse()?)
+}
+
+/// By resource: how many writes the API server has answered so far, by its own metrics.
+pub async fn writes_served(world: &World) -> Result<BTreeMap<String, u64>> {
+    let metrics =
+        world.client().request_text(http::Request::get("/metrics").body(Vec::new())?).await?;
+    let mut writes = BTreeMap::new();
+    for line in metrics.lines().filter_map(|line| line.strip_prefix("apiserver_request_total{")) {
+        let (labels, count) = line.split_once("} ").context("a metric has no value")?;
+        let label = |name: &str| {
+            labels
+                .split(',')
+                .find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.trim_matches('"')))
+        };
+        if let (Some("POST" | "PUT" | "PATCH" | "APPLY" | "DELETE"), Some(resource)) =
+            (label("verb"), label("resource"))
+        {
+            *writes.entry(resource.to_owned()).or_default() += count.parse::<f64>()? as u64;
+        }
+    }
+    Ok(writes)
 }

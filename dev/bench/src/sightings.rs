@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use futures::StreamExt;
-use gpu_dra_crds::classic::ResourceClaim;
+use gpu_dra_crds::classic::{PodSchedulingContext, ResourceClaim};
 use gpu_dra_e2e::World;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Pod;
@@ -33,6 +33,12 @@ impl Sightings {
     pub async fn bindings(world: &World) -> Result<Self> {
         let bound = watcher::Config::default().fields("spec.nodeName!=");
         Self::start::<PartialObjectMeta<Pod>>(world, bound, |_| true).await
+    }
+
+    /// Of the scheduler asking drivers about the pods of the world's namespace.
+    pub async fn contexts(world: &World) -> Result<Self> {
+        let all = watcher::Config::default();
+        Self::start::<PartialObjectMeta<PodSchedulingContext>>(world, all, |_| true).await
     }
 
     /// Of the claims of the world's namespace being allocated.
