@@ -92,6 +92,13 @@ impl Search<'_> {
             return None;
         } else if roomy.is_empty() {
             return Some(Notice::no_room_on_host());
+        } else if self.bound_to().and_then(|node| self.still_prepared(node)).is_some() {
+            (
+                "AwaitingRelease",
+                "its node still keeps the devices that its claims had before, and those are out of \
+                 service or taken. It gets others once no container uses them; `kubectl describe \
+                 nas` has the details",
+            )
         } else if roomy.iter().any(|node| !self.fits_on([***node])) {
             (
                 "WaitingInLine",

@@ -90,7 +90,10 @@ impl<'a> Search<'a> {
     pub fn verdict(&self) -> Verdict {
         let book = |steered| move |spot| Verdict::Book { spot, steered };
         if let Some(node) = self.bound_to() {
-            let spot = self.still_prepared(node).or_else(|| self.best([node]));
+            let spot = match self.still_prepared(node) {
+                Some(claims) => self.given_again(node, &claims),
+                None => self.best([node]),
+            };
             return spot.map_or(Verdict::Stuck, book(false));
         }
         let (Some((key, pod)), Some(context)) = (self.pod, self.context) else {
@@ -303,14 +306,16 @@ impl<'a> Search<'a> {
     }
 
     /// The devices that the agent still keeps for these claims. A pod can be bound in the very
-    /// moment that we withdraw its allocation, and may be running on them.
-    fn still_prepared(&self, name: &str) -> Option<Spot> {
-        let node = self.ready_node(name)?;
-        let prepared = &node.report.as_ref()?.prepared;
+    /// moment that we withdraw its allocation, and may be running on them. Until the agent lets go
+    /// of them, it could prepare no others for the same claims.
+    pub fn still_prepared(&self, name: &str) -> Option<Vec<(&'a str, &'a Allocation)>> {
+        let prepared = &self.ready_node(name)?.report.as_ref()?.prepared;
         let uids = self.demand.claims.iter().map(|claim| claim.uid.as_str());
-        let claims: Vec<_> =
-            uids.map(|uid| Some((uid, prepared.get(uid)?))).collect::<Option<_>>()?;
+        uids.map(|uid| Some((uid, prepared.get(uid)?))).collect()
+    }
+
+    fn given_again(&self, name: &str, claims: &[(&str, &Allocation)]) -> Option<Spot> {
         let allocations = claims.iter().map(|(_, allocation)| (*allocation).clone()).collect();
-        node.could_give(&claims).then(|| self.with_settings(name, allocations))
+        self.ready_node(name)?.could_give(claims).then(|| self.with_settings(name, allocations))
     }
 }

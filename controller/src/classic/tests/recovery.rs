@@ -228,6 +228,34 @@ fn a_pod_that_was_bound_during_a_withdrawal_gets_the_same_devices_again() {
 }
 
 #[test]
+fn while_those_devices_are_out_of_service_it_gets_no_others_until_the_agent_lets_go() {
+    let ends: [(fn(&mut World), _); 2] = [
+        (|world| world.report_gpu("n1", 0, json!({"unavailable": null})), "n1-0"),
+        (
+            |world| world.put(Kind::NodeState, "n1", json!({"status": {"preparedClaims": null}})),
+            "n1-1",
+        ),
+    ];
+    for (end_the_wait, gpu) in ends {
+        let mut world = World::new();
+        world.node("n1", &[true, true]);
+        world.report_gpu("n1", 0, json!({"unavailable": {"reason": "Xid", "message": "79"}}));
+        let prepared = json!({"preparedClaims": {"a": {"mig": whole_slice("n1-0")}}});
+        world.put(Kind::NodeState, "n1", json!({"status": prepared}));
+        world.mig_claim("a", json!({"profile": "7g.80gb"}));
+        world.pod("a", &["a"], json!({"nodeName": "n1"}));
+        world.wait(5);
+        assert_eq!(world.node_of("a"), None);
+        assert_eq!(world.reasons("a"), ["AwaitingRelease"]);
+
+        end_the_wait(&mut world);
+        world.wait(2);
+
+        assert_eq!(world.gpus_of("a"), [gpu]);
+    }
+}
+
+#[test]
 fn a_late_not_found_does_not_erase_a_node_state_that_is_back() {
     let mut world = one_gpu();
     world.slice_pod("a", "1g.10gb", json!({}));
