@@ -19,6 +19,7 @@ mod readiness;
 mod release;
 mod report;
 mod results;
+mod rush;
 mod settings;
 mod sharing;
 mod specs;
@@ -105,7 +106,7 @@ impl Agent {
             Event::GpuDone { index, result } => self.gpu_done(index as usize, result, now),
             Event::Saved(result) => self.journal.saved(result, now),
             Event::SpecsListed(result) => self.specs.listed(result, &self.config, now),
-            Event::SpecChanged(result) => self.specs.changed(result, now),
+            Event::SpecChanged(result) => self.spec_changed(result, now),
             Event::ContainersFound(uids) => self.containers.found(uids),
             Event::ClaimRead { ticket, result } => self.claim_read(ticket, result, now),
             Event::Published(result) => self.report.written(result, now),

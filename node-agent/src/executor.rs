@@ -216,6 +216,7 @@ impl Executor {
                         events,
                         metrics,
                         host.sharing.clone(),
+                        host.proc_root.clone(),
                     )
                 };
                 self.gpus.entry(index).or_insert_with(start).run(step, done);

@@ -14,7 +14,7 @@ use std::path::Path;
 use anyhow::Context;
 
 pub use cdi::{Specs, cdi_id};
-pub use containers::find_containers;
+pub use containers::{find_containers, processes_with_access};
 pub use driver_root::{DriverRoot, Installation};
 pub use gpu::{GpuDriver, watch_faults};
 pub use sharing::Sharing;

@@ -272,6 +272,7 @@ pub struct Scan {
     pub is_exclusive: bool,
     pub profiles: Vec<Profile>,
     pub instances: Vec<GpuInstance>,
+    /// With one more, on no compute instance, for each GPU instance that a claim's container can open.
     pub processes: Vec<Process>,
     pub health: Health,
     /// The GPU had to be opened again, as it must after a reset.

@@ -259,7 +259,16 @@ impl World {
             }
             return Ok(Err(Error { call: "the model", kind: ErrorKind::ResetRequired }));
         }
-        Ok(gpu.perform(step, &in_use, now))
+        let mut result = gpu.perform(step, &in_use, now);
+        let processes = match &mut result {
+            Ok(GpuResult::Scanned(scan)) => &mut scan.processes,
+            Ok(GpuResult::Processes(processes)) => processes,
+            _ => return Ok(result),
+        };
+        let Node { gpus, kubelet, .. } = &self.nodes[node];
+        let holds = kubelet.holds().filter(|hold| hold.gpu == index);
+        processes.extend(holds.filter_map(|hold| gpus[index as usize].access_of(hold)));
+        Ok(result)
     }
 
     fn save(&mut self, pid: Pid, checkpoint: Checkpoint) -> Result<(), String> {

@@ -139,6 +139,12 @@ impl Gpu {
         self.instances.iter().find(|instance| instance.visible.id == id)
     }
 
+    /// What the agent makes of the device nodes in a container, which NVML knows nothing of.
+    pub fn access_of(&self, hold: &Hold) -> Option<Process> {
+        let instance = self.instances.iter().find(|instance| hold.is_on(instance, None))?;
+        Some(Process { pid: 1, gpu_instance: Some(instance.visible.id), compute_instance: None })
+    }
+
     /// The instance that a step aims at, by the same test as the real calls.
     pub fn position_of(&self, aim: &GpuInstance) -> Option<usize> {
         let key = |instance: &GpuInstance| (instance.id, instance.placement);

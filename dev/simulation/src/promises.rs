@@ -260,7 +260,9 @@ impl World {
                 let gone = gpu.instances.iter().filter(|reported| {
                     real.iter().all(|instance| placement_of(instance) != reported.placement)
                 });
-                gone.map(|it| format!("a {} in the status of {}, which has none", it.profile, gpu.uuid))
+                gone.map(|it| {
+                    format!("a {} in the status of {}, which has none", it.profile, gpu.uuid)
+                })
             })
         });
         let files = self.nodes.iter().flat_map(|node| {

@@ -121,8 +121,12 @@ impl Agent {
             }
         }
         self.layout_work(&mut work, gpu, scan, turn);
-        if (work.create.is_some() || work.layout.is_some()) && self.has_stale_specs() {
+        let is_ours = |it: &Unwanted| self.checkpoint.owner(uuid, it.instance.id).is_some();
+        let is_tidying =
+            work.create.is_none() && work.layout.is_none() && work.unwanted.iter().all(is_ours);
+        if !is_tidying && self.has_stale_specs() {
             (work.create, work.layout) = (None, None);
+            work.unwanted.retain(is_ours);
         }
         let is_due = |it: &Unwanted| {
             gpu.stuck.get(&it.instance.id).is_none_or(|retry| turn.reached(retry.at))

@@ -114,8 +114,11 @@ impl Agent {
 
     /// An offer that a claim has taken stands, even if the layout or the flag behind it has gone.
     fn was_taken_on_offer(&self, scan: &Scan, found: &GpuInstance) -> bool {
-        let is_it = |profile: &str, at| (profile, at) == (&found.profile, placement(found.placement));
-        let mut published = self.published(&scan.info.uuid).into_iter().flat_map(|it| &it.instances);
+        let is_it =
+            |profile: &str, at| (profile, at) == (&found.profile, placement(found.placement));
+        let statuses = self.report.seen_status().into_iter().chain(&self.report.previous);
+        let gpus = statuses.flat_map(|status| status.gpus()).filter(|it| it.uuid == scan.info.uuid);
+        let mut published = gpus.flat_map(|gpu| &gpu.instances);
         let mut cuts = self.checkpoint.cuts_on(&scan.info.uuid);
         published.any(|it| {
             is_it(&it.profile, it.placement)

@@ -8,6 +8,7 @@ use gpu_dra_crds::{
 };
 
 use super::gpus::failure;
+use super::rush::Rush;
 use super::{Agent, Retry, Turn};
 use crate::{GpuStep, Now, Step, Stored};
 
@@ -32,6 +33,7 @@ pub(super) struct Report {
     /// Whether `previous` is our own.
     pub is_composed: bool,
     changed_since: Option<Duration>,
+    rush: Rush,
     is_writing: bool,
     /// The version that the last write was made on. Another on the same one waits for `retry`.
     written_on: Option<Option<String>>,
@@ -75,7 +77,10 @@ impl Report {
     pub fn written(&mut self, result: Result<(), String>, now: Now) {
         self.is_writing = false;
         match result {
-            Ok(()) => self.retry = Retry { at: now.elapsed + ECHO_TIMEOUT, ..Retry::default() },
+            Ok(()) => {
+                self.retry = Retry { at: now.elapsed + ECHO_TIMEOUT, ..Retry::default() };
+                self.rush.status_is_published();
+            }
             Err(error) => self.retry.failed(error, now),
         }
     }
@@ -93,6 +98,9 @@ impl Agent {
         if self.is_v1() {
             // The spec only mirrors the claims.
             return self.follow_claims(now);
+        }
+        if spec.allocated_claims.keys().any(|uid| !self.ledger.contains_key(uid)) {
+            self.report.rush.claims_arrived(now.elapsed);
         }
         self.mig_modes = spec.mig_modes;
         self.see_ledger(spec.allocated_claims);
@@ -121,6 +129,9 @@ impl Agent {
     }
 
     pub(super) fn publish(&mut self, turn: &mut Turn) {
+        if self.report.rush.deadline().is_some_and(|deadline| turn.reached(deadline)) {
+            self.report.touch(turn.now);
+        }
         let report = &self.report;
         let Some(since) = report.changed_since.filter(|_| report.has_heard && !report.is_writing)
         else {
@@ -141,7 +152,7 @@ impl Agent {
                 }
                 let status = self.status(turn.now);
                 (self.report.previous, self.report.is_composed) = (Some(status.clone()), true);
-                if self.report.seen.as_ref().is_some_and(|(_, seen)| *seen == status) {
+                if self.can_do_without(&status, turn) {
                     self.report.changed_since = None;
                     return;
                 }
@@ -151,6 +162,19 @@ impl Agent {
         self.report.changed_since = None;
         (self.report.is_writing, self.report.written_on) = (true, Some(version));
         turn.start(step);
+    }
+
+    /// Whether this status need not be written, or not yet.
+    fn can_do_without(&mut self, status: &NodeAllocationStateStatus, turn: &mut Turn) -> bool {
+        let Report { seen: Some((_, seen)), rush, .. } = &mut self.report else { return false };
+        if seen == status {
+            rush.status_is_published();
+            return true;
+        }
+        // Only the status keeps the devices of a claim taken that has left the ledger.
+        self.checkpoint.claims.keys().all(|uid| self.ledger.contains_key(uid))
+            && rush.holds(seen, status, turn.now.elapsed)
+            && rush.deadline().is_some_and(|deadline| !turn.reached(deadline))
     }
 
     /// Whether an instance is half made or half destroyed, and going well.

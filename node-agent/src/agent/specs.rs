@@ -64,7 +64,7 @@ impl Specs {
         }
     }
 
-    pub fn changed(&mut self, result: Result<(), String>, now: Now) {
+    fn changed(&mut self, result: Result<(), String>, now: Now) {
         match (self.in_flight.take(), result) {
             (Some(Step::WriteSpec { uid, devices }), Ok(())) => {
                 self.retries.remove(&uid);
@@ -83,6 +83,18 @@ impl Specs {
 }
 
 impl Agent {
+    pub(super) fn spec_changed(&mut self, result: Result<(), String>, now: Now) {
+        // Its instance vanished, and until now containers could get whichever has taken its id.
+        if let Some(Step::RemoveSpec { uid }) = &self.specs.in_flight
+            && let Some(record) = self.checkpoint.claims.get(uid)
+            && self.progress[uid].release.is_none()
+        {
+            let gpus: Vec<_> = record.allocation.gpu_uuids().map(String::from).collect();
+            gpus.iter().for_each(|uuid| self.rescan(uuid));
+        }
+        self.specs.changed(result, now);
+    }
+
     pub(super) fn sync_specs(&mut self, turn: &mut Turn) {
         for (uid, progress) in &mut self.progress {
             progress.served |= matches!(self.specs.files.get(uid), Some(Some(_)));
@@ -133,7 +145,7 @@ impl Agent {
     }
 
     /// A new instance may get the id of a vanished one, and a spec that still names that id would
-    /// let another claim's containers in.
+    /// let its claim's containers in. So until it is gone, none is made and no stranger's is destroyed.
     pub(super) fn has_stale_specs(&self) -> bool {
         let is_going = |uid| self.specs.error(uid).is_none();
         !self.specs.is_listed

@@ -1,5 +1,6 @@
 //! A thread for each GPU, since NVML calls block and may never return.
 
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 use gpu_dra_agent::{Event, GpuResult, GpuStep};
@@ -8,7 +9,7 @@ use tracing::{info, warn};
 
 use super::Events;
 use super::metrics::Metrics;
-use crate::host::{GpuDriver, Sharing, watch_faults};
+use crate::host::{GpuDriver, Sharing, processes_with_access, watch_faults};
 
 type Job = (GpuStep, Box<dyn FnOnce(Event) + Send>);
 
@@ -21,6 +22,7 @@ impl Worker {
         events: Events,
         metrics: Metrics,
         sharing: Arc<Sharing>,
+        proc_root: PathBuf,
     ) -> Self {
         let (jobs, queue) = mpsc::channel::<Job>();
         let report = move |uuid: &str, kind: nvml::EventKind| {
@@ -32,10 +34,17 @@ impl Worker {
                 sharing.opened(gpu);
                 watch_faults(gpu, report.clone())
             });
-            let mut last_error = None;
+            let (mut last_error, mut minor) = (None, 0);
             for (step, done) in queue {
-                let result = gpu.run(&step).inspect_err(|error| metrics.nvml_failed(*error));
-                match &result {
+                let mut result = gpu.run(&step).inspect_err(|error| metrics.nvml_failed(*error));
+                match &mut result {
+                    Ok(GpuResult::Scanned(scan)) => {
+                        minor = scan.info.minor;
+                        scan.processes.extend(processes_with_access(&proc_root, minor));
+                    }
+                    Ok(GpuResult::Processes(processes)) => {
+                        processes.extend(processes_with_access(&proc_root, minor));
+                    }
                     Ok(result) => log_change(index, &step, result),
                     Err(error) if last_error.replace(*error) == Some(*error) => {}
                     Err(error) => warn!(gpu = index, "{error}"),

@@ -4,39 +4,67 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use gpu_dra_agent::Device;
+use gpu_dra_nvml::Process;
 
 use super::nodes::Nodes;
 use super::{OWN_PROC, files};
 
+const MARKERS: &str = "/dev/gpu-dra";
+
 /// The file that a claim's CDI spec mounts into its containers.
 pub fn marker(uid: &str) -> PathBuf {
-    Path::new("/dev/gpu-dra").join(uid)
+    Path::new(MARKERS).join(uid)
 }
 
 pub fn find_containers(
     proc_root: &Path,
     claims: &BTreeMap<String, Vec<Device>>,
 ) -> BTreeSet<String> {
-    let mut roots = Vec::new();
-    for proc in BTreeSet::from([proc_root, OWN_PROC.as_ref()]) {
-        let names = files::names(proc).unwrap_or_default();
-        let pids = names.iter().filter(|name| name.parse::<u32>().is_ok());
-        roots.extend(pids.map(|pid| proc.join(pid).join("root")));
-    }
-    let has = |root: &Path, path: &Path| {
-        root.join(path.strip_prefix("/").unwrap_or(path)).symlink_metadata().is_ok()
-    };
+    let roots: Vec<_> = roots(proc_root).into_iter().map(|(_, root)| root).collect();
     let is_held = |(uid, devices): &(&String, &Vec<Device>)| {
         let nodes: Vec<_> =
             devices.iter().filter_map(|it| Nodes(proc_root).of(it).ok()?.pop()).collect();
-        // The host and privileged containers have every node without holding any claim. They alone
-        // also have the kernel's log.
-        let was_given =
-            |root| nodes.iter().any(|it| has(root, &it.path)) && !has(root, "/dev/kmsg".as_ref());
+        let was_given = |root| nodes.iter().any(|it| has(root, &it.path)) && !has_every_node(root);
         let marker = marker(uid);
         roots.iter().any(|root| has(root, &marker) || was_given(root))
     };
     claims.iter().filter(is_held).map(|(uid, _)| uid.clone()).collect()
+}
+
+/// A process for each of the GPU's instances that the container of a claim can open. NVML shows one
+/// only while it runs CUDA, and the instance need not be the claim's: ids are reused.
+pub fn processes_with_access(proc_root: &Path, gpu_minor: u32) -> Vec<Process> {
+    let mut roots = roots(proc_root);
+    roots.retain(|(_, root)| has(root, MARKERS.as_ref()) && !has_every_node(root));
+    if roots.is_empty() {
+        return Vec::new();
+    }
+    let process = |(instance, node): (u32, PathBuf)| {
+        let &(pid, _) = roots.iter().find(|(_, root)| has(root, &node))?;
+        Some(Process { pid, gpu_instance: Some(instance), compute_instance: None })
+    };
+    Nodes(proc_root).of_gpu_instances(gpu_minor).into_iter().filter_map(process).collect()
+}
+
+/// Each process, with the root of the files that it sees.
+fn roots(proc_root: &Path) -> Vec<(u32, PathBuf)> {
+    let mut roots = Vec::new();
+    for proc in BTreeSet::from([proc_root, OWN_PROC.as_ref()]) {
+        let names = files::names(proc).unwrap_or_default();
+        let root = |name: &String| Some((name.parse().ok()?, proc.join(name).join("root")));
+        roots.extend(names.iter().filter_map(root));
+    }
+    roots
+}
+
+fn has(root: &Path, path: &Path) -> bool {
+    root.join(path.strip_prefix("/").unwrap_or(path)).symlink_metadata().is_ok()
+}
+
+/// The host and privileged containers have every node without holding any claim. They alone also
+/// have the kernel's log.
+fn has_every_node(root: &Path) -> bool {
+    has(root, "/dev/kmsg".as_ref())
 }
 
 #[cfg(test)]
@@ -56,5 +84,24 @@ mod tests {
         let held = find_containers(proc.path(), &claims.map(|(uid, it)| (uid.into(), it)).into());
 
         assert_eq!(held, ["marked".into(), "old".into()].into());
+    }
+
+    #[test]
+    fn an_instance_is_in_use_if_the_unprivileged_container_of_any_claim_has_its_node() {
+        let proc = tempfile::tempdir().unwrap();
+        let minors = "config 1\ngpu71/gi1/access 9001\ngpu71/gi1/ci0/access 9002\n\
+                      gpu71/gi2/access 9003\ngpu71/gi3/access 9004\ngpu7/gi4/access 9005\n";
+        files::write(&proc.path().join("driver/nvidia-caps/mig-minors"), minors.as_bytes())
+            .unwrap();
+        let claims = ["10/root/dev/gpu-dra/a", "30/root/dev/gpu-dra/b", "30/root/dev/kmsg"];
+        let nodes = [(10, 9001), (10, 9002), (10, 9005), (20, 9003), (30, 9004)]
+            .map(|(pid, minor)| format!("{pid}/root/dev/nvidia-caps/nvidia-cap{minor}"));
+        for file in claims.into_iter().chain(nodes.iter().map(String::as_str)) {
+            files::write(&proc.path().join(file), b"").unwrap();
+        }
+
+        let found = processes_with_access(proc.path(), 71);
+
+        assert_eq!(found, [Process { pid: 10, gpu_instance: Some(1), compute_instance: None }]);
     }
 }

@@ -13,6 +13,7 @@ use serde::Serialize;
 use super::DriverRoot;
 
 const GPU_MAJOR: u32 = 195;
+const MIG_MINORS: &str = "driver/nvidia-caps/mig-minors";
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -34,6 +35,10 @@ fn numbered(name: &str, major: u32, minor: u32) -> Node {
         path: Path::new("/dev").join(name),
         source: Source::Numbers { r#type: "c", major, minor },
     }
+}
+
+fn capability(minor: u32) -> String {
+    format!("nvidia-caps/nvidia-cap{minor}")
 }
 
 /// Reads the numbers that the kernel has given the driver.
@@ -67,12 +72,23 @@ impl Nodes<'_> {
             let compute = device.compute_instance.map(|id| format!("gi{instance}/ci{id}"));
             for name in [format!("gi{instance}")].into_iter().chain(compute) {
                 let name = format!("gpu{gpu}/{name}/access");
-                let minor = self
-                    .number("driver/nvidia-caps/mig-minors", &name, |line| line.split_once(' '))?;
-                nodes.push(numbered(&format!("nvidia-caps/nvidia-cap{minor}"), major, minor));
+                let minor = self.number(MIG_MINORS, &name, |line| line.split_once(' '))?;
+                nodes.push(numbered(&capability(minor), major, minor));
             }
         }
         Ok(nodes)
+    }
+
+    /// For each id that an instance of this GPU can have: the node that gives access to it.
+    pub fn of_gpu_instances(&self, gpu: u32) -> Vec<(u32, PathBuf)> {
+        let table = fs::read_to_string(self.0.join(MIG_MINORS)).unwrap_or_default();
+        let prefix = format!("gpu{gpu}/gi");
+        let row = |line: &str| {
+            let (id, minor) = line.trim().strip_prefix(&prefix)?.split_once("/access ")?;
+            let path = Path::new("/dev").join(capability(minor.trim().parse().ok()?));
+            Some((id.parse().ok()?, path))
+        };
+        table.lines().filter_map(row).collect()
     }
 
     fn major(&self, name: &str) -> Result<u32, String> {

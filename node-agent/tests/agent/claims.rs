@@ -1,5 +1,7 @@
 //! A claim's way from the ledger to the kubelet and out again.
 
+use std::time::Duration;
+
 use gpu_dra_agent::{Event, GpuStep, LiveClaim, Step};
 use gpu_dra_crds::classic::{AllocationResult, ResourceClaim};
 use gpu_dra_crds::{Allocation, Handle, InstanceState, names};
@@ -28,6 +30,52 @@ fn an_instance_is_made_before_prepare_which_then_takes_no_step_but_its_answer() 
     node.run(1);
 
     assert!(matches!(node.done[..], [Step::Answer { .. }]), "{:?}", node.done);
+}
+
+/// A claim for each of the first three slices, a little apart, with time to cut each.
+fn node_in_a_rush() -> Node {
+    let mut node = Node::new();
+    node.run(5);
+    node.done.clear();
+    for (start, uid) in (0..).zip(["a", "b", "c"]) {
+        node.allocate(uid, slice(start, 1));
+        node.run_for(Duration::from_millis(300));
+    }
+    assert_eq!(node.instances().len(), 3);
+    node
+}
+
+#[test]
+fn while_claims_pour_in_the_status_waits_for_a_lull() {
+    let mut node = node_in_a_rush();
+    assert_eq!(node.status().prepared_claims.len(), 1);
+
+    node.run(1);
+
+    assert_eq!(node.status().prepared_claims.len(), 3);
+    assert_eq!(node.done.iter().filter(|it| matches!(it, Step::PublishStatus { .. })).count(), 2);
+}
+
+#[test]
+fn a_failure_or_a_release_is_reported_even_while_claims_pour_in() {
+    let mut node = node_in_a_rush();
+    node.allocate("misfit", slice(3, 2));
+    node.run_for(Duration::from_millis(100));
+    assert_eq!(node.failure("misfit"), Some("UnknownProfile"));
+
+    let mut node = node_in_a_rush();
+    node.deallocate("a");
+    node.run_for(Duration::from_millis(100));
+    assert_eq!(Vec::from_iter(node.status().prepared_claims.keys()), ["b", "c"]);
+}
+
+#[test]
+fn a_claim_that_leaves_the_ledger_in_a_rush_with_its_container_alive_is_reported_at_once() {
+    let mut node = node_in_a_rush();
+    node.prepare("c").unwrap();
+    node.delist("c");
+    node.run_for(Duration::from_millis(100));
+    assert!(node.status().prepared_claims.contains_key("c"));
 }
 
 #[test]

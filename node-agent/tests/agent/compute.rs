@@ -35,7 +35,7 @@ fn parts(node: &Node) -> Vec<u32> {
 fn each_claim_gets_its_own_compute_instance_and_the_slices_claim_none() {
     let mut node = Node::new();
     allocate_family(&mut node);
-    node.run(1);
+    node.run(2);
 
     let given = ["slice", "left", "right"].map(|uid| node.specs[uid][0].compute_instance);
     assert_eq!((given, node.states()), ([None, Some(0), Some(1)], vec![Claimed]));

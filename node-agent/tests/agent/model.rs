@@ -237,9 +237,17 @@ impl Node {
         self.run_until(seconds, |_| false);
     }
 
+    pub fn run_for(&mut self, span: Duration) {
+        self.advance(span, |_| false);
+    }
+
     /// Stops once such a step has been carried out, and says whether one was.
-    pub fn run_until(&mut self, seconds: u64, mut stop: impl FnMut(&Step) -> bool) -> bool {
-        let end = self.elapsed + Duration::from_secs(seconds);
+    pub fn run_until(&mut self, seconds: u64, stop: impl FnMut(&Step) -> bool) -> bool {
+        self.advance(Duration::from_secs(seconds), stop)
+    }
+
+    fn advance(&mut self, span: Duration, mut stop: impl FnMut(&Step) -> bool) -> bool {
+        let end = self.elapsed + span;
         for _ in 0..100_000 {
             let decision = self.agent.decide(self.now());
             self.queue.extend(decision.steps);

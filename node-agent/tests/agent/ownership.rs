@@ -3,6 +3,7 @@
 use gpu_dra_agent::{Checkpoint, CheckpointError, Event, ExistingMig, GpuStep, Step};
 use gpu_dra_crds::InstanceState::{Claimed, Offered, Withheld};
 use gpu_dra_crds::{Allocation, Devices, Placement, PreparedClaim, PreparedSlice};
+use gpu_dra_nvml::Process;
 
 use crate::model::{Node, info, slice};
 
@@ -143,6 +144,29 @@ fn an_instance_recut_by_hand_since_the_last_scan_is_not_destroyed() {
     release(&mut node, "a");
 
     assert_eq!((node.instances(), node.states()), (vec![theirs], vec![Offered]));
+}
+
+#[test]
+fn an_instance_that_took_the_id_in_a_spec_is_not_reclaimed_under_its_container() {
+    let mut node = Node::new();
+    node.config.existing_mig = ExistingMig::Reclaim;
+    node.restart();
+    node.allocate("a", slice(0, 2));
+    node.prepare("a").unwrap();
+    let id = node.gpus[0].instances.remove(0).id;
+    node.cut(1, 1);
+    node.gpus[0].instances[0].id = id;
+    let theirs = node.instances();
+
+    // The container starts after the scan that finds the change, just before the spec is gone.
+    assert!(node.run_until(60, |step| matches!(step, Step::RemoveSpec { .. })));
+    node.gpus[0].processes.push(Process { pid: 1, gpu_instance: Some(id), compute_instance: None });
+    node.run(60);
+    assert_eq!((node.instances(), node.failure("a")), (theirs, Some("Occupied")));
+
+    node.gpus[0].processes.clear();
+    node.run(60);
+    assert_eq!(node.prepare("a"), Ok(()));
 }
 
 #[test]
