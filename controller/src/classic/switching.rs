@@ -37,6 +37,8 @@ impl Allocator {
             self.fleet.request_switch(&plan.node, uuid);
             self.last_switches.insert(uuid.clone(), self.now);
             self.agenda.add(Task::Ledger(plan.node.clone()));
+            // The request may be dropped before it is ever written, and the dwell counts all the same.
+            self.agenda.add_at(self.now + self.settings.mode_dwell, Task::Offer(plan.node.clone()));
         }
         self.keep_during_switch(subject, plan.spot, SWITCH_TIME);
         let message = format!(

@@ -62,6 +62,23 @@ fn a_gpu_is_switched_back_only_when_it_is_idle_and_has_kept_its_mode() {
 }
 
 #[test]
+fn a_switch_that_was_dropped_unwritten_is_asked_for_again_after_the_dwell() {
+    let mut world = on_demand(&[false]);
+    world.slice_pod("slice", "1g.10gb", json!({}));
+    let calls = world.decide();
+    world.report_gpu("n1", 0, json!({"switchable": false}));
+    calls.iter().for_each(|call| world.answer(call));
+    world.wait(1);
+    world.report_gpu("n1", 0, json!({"switchable": true}));
+    world.wait(50);
+    assert_eq!(asked(&world), json!({}));
+
+    world.wait(10);
+
+    assert_eq!(asked(&world), json!({"n1-0": true}));
+}
+
+#[test]
 fn nothing_is_switched_that_is_not_needed_not_allowed_or_no_help() {
     let mut world = on_demand(&[true, false]);
     assert!(world.run("fits", "7g.80gb") && !world.run("typo", "1g.5gb"));
