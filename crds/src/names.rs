@@ -53,3 +53,8 @@ pub const RECONFIGURING_REASON: &str = "Reconfiguring";
 /// On a Node, with the value [`ON_DEMAND`]: its idle GPUs may be switched into and out of MIG mode.
 pub const MIG_MODE_LABEL: &str = "gpu.resource.nvidia.com/mig-mode";
 pub const ON_DEMAND: &str = "on-demand";
+
+/// Why a claim fails if someone else's instance is in its way.
+pub const OCCUPIED_REASON: &str = "Occupied";
+/// Why a claim fails if its GPU is no longer in the MIG mode that it was allocated in.
+pub const MODE_CHANGED_REASON: &str = "MigModeChanged";

@@ -1,5 +1,6 @@
 //! Why a claim's devices cannot be had at present, in words for the pod's owner.
 
+use gpu_dra_crds::names::{MODE_CHANGED_REASON, OCCUPIED_REASON};
 use gpu_dra_crds::{Allocation, ClaimInfo, Failure, Placement};
 
 use crate::checkpoint::cuts;
@@ -53,10 +54,10 @@ impl Obstacle {
             Self::Invalid(_) => "InvalidAllocation",
             Self::NoDriver(_) => "NoDriver",
             Self::GpuMissing(_) | Self::GpuUnavailable { .. } => "GpuUnavailable",
-            Self::MigModeChanged { .. } => "MigModeChanged",
+            Self::MigModeChanged { .. } => MODE_CHANGED_REASON,
             Self::UnknownProfile { .. } => "UnknownProfile",
             Self::Held { .. } => "HeldByAnotherClaim",
-            Self::Occupied { .. } => "Occupied",
+            Self::Occupied { .. } => OCCUPIED_REASON,
             Self::CreateFailed(_) => "CreateFailed",
             Self::Unwritable(_) => "CannotWrite",
             Self::SharingUnsupported(_) => "SharingUnsupported",

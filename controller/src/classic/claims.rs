@@ -154,8 +154,19 @@ impl Allocator {
         let unused = || !claim.immediate && self.cache.live_users(claim).next().is_none();
         self.is_withdrawn(claim)
             || self.is_out_of_reach(claim)
+            || self.has_lost_its_place(claim)
             || claim.reserved_for.is_empty()
                 && (claim.deleting || claim.deallocation_requested || unused())
+    }
+
+    /// Whether the GPU changed before the agent could make the claim's devices. No container has
+    /// had them, so the claim can have others even if its pods are bound.
+    fn has_lost_its_place(&self, claim: &Claim) -> bool {
+        let node = claim.node().and_then(|name| self.ready_node(name));
+        let Some((node, devices)) = node.zip(claim.devices()) else { return false };
+        // The report must also show the cause, or its failure may be that of an earlier allocation.
+        node.report.as_ref().is_some_and(|report| report.found_place_taken(&claim.uid))
+            && !node.could_give(&[(&claim.uid, devices)])
     }
 
     fn has_child_due_for_release(&self, parent: &Claim) -> bool {

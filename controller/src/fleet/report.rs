@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use gpu_dra_crds::names::{CORDONED_REASON, READY, RECONFIGURING_REASON};
+use gpu_dra_crds::names::{
+    CORDONED_REASON, MODE_CHANGED_REASON, OCCUPIED_REASON, READY, RECONFIGURING_REASON,
+};
 use gpu_dra_crds::planning::{Card, Geometries};
 use gpu_dra_crds::{Allocation, Failure, NodeAllocationStateStatus, Unavailable};
 use gpu_dra_planner::Gpu;
@@ -57,6 +59,12 @@ impl Report {
         let Failure { reason, message } = self.failed.get(uid)?;
         let message = format!("node {node} cannot make its device ({reason}): {message}");
         Some(Notice::new("PrepareFailed", message))
+    }
+
+    /// Whether the claim's devices were never made, for a cause that only a person would remove.
+    pub fn found_place_taken(&self, uid: &str) -> bool {
+        let is_taken = |it: &Failure| [OCCUPIED_REASON, MODE_CHANGED_REASON].contains(&&*it.reason);
+        self.failed.get(uid).is_some_and(is_taken) && !self.prepared.contains_key(uid)
     }
 
     pub(super) fn says_the_same_as(&self, other: &Self) -> bool {

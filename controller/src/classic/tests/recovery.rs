@@ -256,6 +256,27 @@ fn while_those_devices_are_out_of_service_it_gets_no_others_until_the_agent_lets
 }
 
 #[test]
+fn a_bound_pod_gets_another_slice_if_its_own_is_taken_before_it_was_ever_made() {
+    for (was_made, gpu) in [(false, "n1-1"), (true, "n1-0")] {
+        let mut world = World::new();
+        world.node("n1", &[true, true]);
+        assert!(world.run("a", "7g.80gb"));
+        let theirs = json!({"profile": "1g.10gb", "placement": {"start": 0, "size": 1}, "state": "Withheld"});
+        world.report_gpu("n1", 0, json!({"instances": [theirs]}));
+        let status = json!({
+            "failedClaims": {"a": {"reason": "Occupied", "message": "it is in the way"}},
+            "preparedClaims": was_made.then(|| json!({"a": {"mig": whole_slice("n1-0")}})),
+        });
+        world.put(Kind::NodeState, "n1", json!({"status": status}));
+
+        // The failure is still reported, as it is until the agent sees the new ledger.
+        world.wait(5);
+
+        assert_eq!(world.gpus_of("a"), [gpu]);
+    }
+}
+
+#[test]
 fn a_late_not_found_does_not_erase_a_node_state_that_is_back() {
     let mut world = one_gpu();
     world.slice_pod("a", "1g.10gb", json!({}));
