@@ -24,6 +24,7 @@ mod settings;
 mod sharing;
 mod specs;
 mod status;
+mod strays;
 mod v1;
 
 use std::collections::BTreeMap;

@@ -110,6 +110,10 @@ impl Agent {
 
     /// Records each wanted claim whose devices no other holds.
     pub(super) fn admit(&mut self) {
+        // Without a checkpoint, the specs may be all that tells of claims in the way.
+        if self.specs.is_unknown() {
+            return;
+        }
         let listed = self.ledger.iter().map(|(uid, it)| (uid, &it.claim_info, &it.allocation));
         let called = self.calls.values().filter_map(|call| {
             Some((&call.claim.uid, &call.claim, self.verify(call).ok().flatten()?))
@@ -186,6 +190,7 @@ impl Agent {
         wanted: &Allocation,
     ) -> Result<(), Obstacle> {
         validate(uid, claim, wanted)?;
+        self.check_strays(uid, wanted)?;
         for (holder, record) in &self.checkpoint.claims {
             let held = &record.allocation;
             // The ledger of NVIDIA's driver does not name parents. It is safe to believe it, since

@@ -86,7 +86,10 @@ impl Agent {
                 return step;
             }
         }
-        (gpu.needs_scan || turn.reached(gpu.next_scan)).then_some((GpuStep::Scan, Purpose::Upkeep))
+        // Only a scan brings the GPU back, and a slow one is scanned too seldom for that.
+        let retry = gpu.create_broken.filter(|_| gpu.failure.is_none()).map(|(until, _)| until);
+        let due = retry.map_or(gpu.next_scan, |until| until.min(gpu.next_scan));
+        (gpu.needs_scan || turn.reached(due)).then_some((GpuStep::Scan, Purpose::Upkeep))
     }
 
     fn work<'a>(&'a self, gpu: &Gpu, scan: &'a Scan, turn: &mut Turn) -> Work<'a> {

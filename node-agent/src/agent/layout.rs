@@ -129,6 +129,7 @@ impl Agent {
             || self.gpus.is_empty()
             || !self.report.has_node_state()
             || !self.specs.is_listed()
+            || self.awaits_scan_after_failure()
         {
             self.layout.planned_on = None;
             return;
@@ -177,6 +178,20 @@ impl Agent {
         };
         self.layout.planned_on = Some(Box::new(input));
         self.report.touch(now);
+    }
+
+    /// A step that failed may have had its effect, which the rollback must know of.
+    fn awaits_scan_after_failure(&self) -> bool {
+        let change = self.checkpoint.layout.as_ref().filter(|change| change.failure.is_some());
+        self.gpus.iter().any(|gpu| {
+            let is_touched = |(change, scan): (&LayoutChange, &Scan)| {
+                change.before.contains_key(&scan.info.uuid)
+            };
+            let is_scanning = gpu.task.as_ref().is_some_and(|task| task.step == GpuStep::Scan);
+            change.zip(gpu.scan.as_ref()).is_some_and(is_touched)
+                && !gpu.is_hung
+                && (gpu.needs_scan || is_scanning)
+        })
     }
 
     /// Adds the layout's next step on this GPU, if it may be taken now.
@@ -233,7 +248,11 @@ impl Agent {
         let failed =
             gpu.failed_switch.as_ref().filter(|_| self.checkpoint.layout_failure().is_some());
         let is_busy = scan.instances.is_empty() && !scan.processes.is_empty();
-        is_busy.then_some("a process is running on it").or(failed.map(|(_, cause)| cause.as_str()))
+        let stray = self.strays().next().map(|_| "a container of a forgotten claim may have it");
+        is_busy
+            .then_some("a process is running on it")
+            .or(stray)
+            .or(failed.map(|(_, cause)| cause.as_str()))
     }
 
     /// What is left of a plan, with whatever holds up a step that it takes to be possible.

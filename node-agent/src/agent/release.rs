@@ -38,16 +38,24 @@ impl Release {
 /// The claims that running containers hold.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Containers {
-    in_flight: Option<u64>,
+    /// The ticket of the search under way, and the claims that it is for.
+    in_flight: Option<(u64, BTreeSet<String>)>,
     as_of: u64,
+    searched: BTreeSet<String>,
     uids: BTreeSet<String>,
+    next_search_for_strays: Duration,
 }
 
 impl Containers {
     pub fn found(&mut self, uids: BTreeSet<String>) {
-        if let Some(as_of) = self.in_flight.take() {
-            *self = Self { in_flight: None, as_of, uids };
+        if let Some((as_of, searched)) = self.in_flight.take() {
+            (self.as_of, self.searched, self.uids) = (as_of, searched, uids);
         }
+    }
+
+    /// Whether any held the claim, if the last search was for it.
+    pub fn hold(&self, uid: &str) -> Option<bool> {
+        self.searched.contains(uid).then(|| self.uids.contains(uid))
     }
 }
 
@@ -162,12 +170,17 @@ impl Agent {
     }
 
     fn find_containers(&mut self, turn: &mut Turn) {
-        if self.containers.in_flight.is_some()
-            || self.checks().all(|(_, since)| since <= self.containers.as_of)
+        let Containers { in_flight, as_of, next_search_for_strays, .. } = &self.containers;
+        let is_due = |uid: &String| {
+            self.containers.hold(uid).is_none() || turn.reached(*next_search_for_strays)
+        };
+        if in_flight.is_some()
+            || !(self.checks().any(|(_, since)| since > *as_of) || self.strays().any(is_due))
         {
             return;
         }
-        let mut claims = BTreeMap::new();
+        let mut claims: BTreeMap<_, _> =
+            self.strays().map(|uid| (uid.clone(), Vec::new())).collect();
         for (record, _) in self.checks() {
             // An inherited claim's containers are known only by their devices.
             let is_pending = |uuid| matches!(self.presence(uuid), Presence::Unknown);
@@ -177,7 +190,8 @@ impl Agent {
             let devices = if record.inherited { self.devices_in_place(record) } else { Vec::new() };
             claims.insert(record.claim_info.uid.clone(), devices);
         }
-        self.containers.in_flight = Some(self.ticket());
+        self.containers.in_flight = Some((self.ticket(), claims.keys().cloned().collect()));
+        self.containers.next_search_for_strays = turn.now.elapsed + RECHECK_PERIOD;
         turn.start(Step::FindContainers(claims));
     }
 }

@@ -145,8 +145,8 @@ impl Agent {
             None => Step::CreateNodeState,
             Some(version) => {
                 let gather = if self.is_changing() { GATHER_WHILE_CHANGING } else { GATHER };
-                let knows_specs = self.specs.is_listed() || self.specs.listing_error().is_some();
-                let is_informed = self.is_surveyed() && knows_specs && !self.awaits_layout_file();
+                let is_informed =
+                    self.is_surveyed() && !self.specs.is_unknown() && !self.awaits_layout_file();
                 if !is_informed || !turn.reached(since + gather) {
                     return;
                 }

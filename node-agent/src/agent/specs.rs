@@ -29,8 +29,17 @@ impl Specs {
         self.files.contains_key(uid)
     }
 
+    pub fn uids(&self) -> impl Iterator<Item = &String> {
+        self.files.keys()
+    }
+
     pub fn is_absent(&self, uid: &str) -> bool {
         self.is_listed && !self.exists(uid)
+    }
+
+    /// Whether the folder has neither been read yet, nor found unreadable.
+    pub fn is_unknown(&self) -> bool {
+        !self.is_listed && self.listing_error().is_none()
     }
 
     pub fn is_listed(&self) -> bool {
@@ -134,7 +143,7 @@ impl Agent {
     fn is_stale(&self, uid: &str) -> bool {
         match self.checkpoint.claims.get(uid) {
             // Until then it may belong to a claim that is about to be adopted.
-            None => self.report.has_node_state(),
+            None => self.report.has_node_state() && self.containers.hold(uid) == Some(false),
             Some(_) if self.progress[uid].release.is_some() => true,
             Some(record) => {
                 let answers =
@@ -149,6 +158,7 @@ impl Agent {
     pub(super) fn has_stale_specs(&self) -> bool {
         let is_going = |uid| self.specs.error(uid).is_none();
         !self.specs.is_listed
+            || self.strays().any(|uid| self.containers.hold(uid).is_none())
             || self.specs.files.keys().any(|uid| self.is_stale(uid) && is_going(uid))
     }
 }

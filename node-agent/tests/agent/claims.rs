@@ -272,6 +272,26 @@ fn a_deleted_cdi_spec_comes_back_and_a_stray_one_goes() {
 }
 
 #[test]
+fn with_every_record_lost_a_spec_keeps_its_gpu_from_others_while_its_container_runs() {
+    let mut node = Node::new();
+    node.allocate("old", Allocation::whole(["GPU-1"]));
+    node.prepare("old").unwrap();
+    node.containers.insert("old".into());
+    (node.disk, node.state) = Default::default();
+    node.claims.clear();
+    node.restart();
+
+    node.allocate("new", Allocation::whole(["GPU-1"]));
+    node.allocate("slice", slice(0, 1));
+    assert!(node.prepare("new").is_err_and(|it| it.contains("still held by claim old")));
+    assert_eq!(node.prepare("slice"), Ok(()));
+
+    node.containers.clear();
+    assert_eq!(node.prepare("new"), Ok(()));
+    assert!(!node.specs.contains_key("old"));
+}
+
+#[test]
 fn a_slow_gpu_holds_up_no_other() {
     let mut node = Node::new();
     node.delays = |step| matches!(step, Step::Gpu { step: GpuStep::CreateGpuInstance(..), .. });

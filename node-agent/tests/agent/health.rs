@@ -2,7 +2,7 @@
 
 use gpu_dra_agent::{Event, GpuStep, Step};
 use gpu_dra_crds::Allocation;
-use gpu_dra_nvml::EventKind;
+use gpu_dra_nvml::{ErrorKind, EventKind};
 
 use crate::model::{Node, slice};
 
@@ -176,4 +176,22 @@ fn a_whole_gpu_that_comes_back_in_mig_mode_is_not_handed_out_as_if_nothing_had_c
 
     assert!(node.prepare("a").unwrap_err().contains("MIG mode of GPU-1 is on now"));
     assert_eq!((node.failure("a"), node.specs.len()), (Some("MigModeChanged"), 0));
+}
+
+#[test]
+fn a_gpu_whose_creates_failed_is_back_within_a_minute_however_seldom_it_is_scanned() {
+    let mut node = Node::new();
+    node.config.rescan_interval = std::time::Duration::from_secs(600);
+    node.restart();
+    let reason = |node: &Node| Some(node.status().gpus().next()?.unavailable.clone()?.reason);
+    node.fails =
+        |_, step| matches!(step, GpuStep::CreateGpuInstance(..)).then_some(ErrorKind::Other(999));
+    node.allocate("a", slice(0, 1));
+    node.run(1);
+    assert_eq!(reason(&node).as_deref(), Some("CreateFailing"));
+
+    node.deallocate("a");
+    node.run(59);
+
+    assert_eq!(reason(&node), None);
 }

@@ -150,6 +150,22 @@ fn a_failure_halfway_is_rolled_back_through_any_crash_and_not_tried_again() {
 }
 
 #[test]
+fn a_step_that_fails_and_takes_effect_all_the_same_is_rolled_back_too() {
+    let mut node = Node::new();
+    let creates =
+        |step: &Step| matches!(step, Step::Gpu { step: GpuStep::CreateGpuInstance(..), .. });
+    node.fails =
+        |_, step| matches!(step, GpuStep::CreateGpuInstance(..)).then_some(ErrorKind::Other(999));
+    follow(&mut node, "half");
+    assert!(node.run_until(5, creates));
+    node.cut_bare(0, 2);
+
+    node.run(30);
+
+    assert_eq!((state(&node), shape(&node)), ("failed", vec![]));
+}
+
+#[test]
 fn after_a_reboot_that_turns_mig_off_the_layout_and_its_claims_come_back() {
     let mut node = applied("all-small");
     node.allocate("a", slice(1, 1));

@@ -1,0 +1,28 @@
+//! CDI specs whose claim neither the checkpoint nor the NodeAllocationState knows.
+//!
+//! When both are lost, a spec is all that is left of a claim whose containers may still run. So it
+//! stays for as long as they do. Their instances are safe, since those count as in use. Which whole
+//! GPU they have is not known, so no other claim gets one meanwhile, and none changes its mode.
+
+use gpu_dra_crds::{Allocation, ClaimInfo};
+
+use super::Agent;
+use crate::obstacle::Obstacle;
+
+impl Agent {
+    pub(super) fn strays(&self) -> impl Iterator<Item = &String> {
+        self.specs.uids().filter(|uid| !self.checkpoint.claims.contains_key(*uid))
+    }
+
+    /// Refuses whole GPUs to a claim that has not had them before, while they may be a stray's.
+    pub(super) fn check_strays(&self, uid: &str, wanted: &Allocation) -> Result<(), Obstacle> {
+        let gpu = wanted.gpus().first().filter(|_| !self.specs.exists(uid));
+        gpu.zip(self.strays().next()).map_or(Ok(()), |(gpu, stray)| {
+            Err(Obstacle::Held {
+                gpu: gpu.uuid.clone(),
+                holder: ClaimInfo { uid: stray.clone(), ..ClaimInfo::default() },
+                lasting: self.containers.hold(stray) == Some(true),
+            })
+        })
+    }
+}
