@@ -161,12 +161,24 @@ impl Allocator {
 
     /// Whether the GPU changed before the agent could make the claim's devices. No container has
     /// had them, so the claim can have others even if its pods are bound.
-    fn has_lost_its_place(&self, claim: &Claim) -> bool {
+    pub(super) fn has_lost_its_place(&self, claim: &Claim) -> bool {
         let node = claim.node().and_then(|name| self.ready_node(name));
         let Some((node, devices)) = node.zip(claim.devices()) else { return false };
-        // The report must also show the cause, or its failure may be that of an earlier allocation.
-        node.report.as_ref().is_some_and(|report| report.found_place_taken(&claim.uid))
-            && !node.could_give(&[(&claim.uid, devices)])
+        let Some(report) = node.report.as_ref().filter(|it| !it.prepared.contains_key(&claim.uid))
+        else {
+            return false;
+        };
+        let is_lost = |claim: &Claim| {
+            // A pod that is not bound yet could take the claim away from the node of one that is.
+            let has_user =
+                |bound| self.cache.live_users(claim).any(|(_, it)| it.node.is_some() == bound);
+            // The report must also show the cause, or its failure may be that of an earlier allocation.
+            report.found_place_taken(&claim.uid)
+                && claim.devices().is_some_and(|it| !node.could_keep(&claim.uid, it))
+                && !(has_user(true) && has_user(false))
+        };
+        let parent = devices.parent_claim.as_ref().and_then(|uid| self.cache.claims.get(uid));
+        is_lost(claim) || parent.is_some_and(is_lost)
     }
 
     fn has_child_due_for_release(&self, parent: &Claim) -> bool {

@@ -72,7 +72,7 @@ impl Allocator {
         if lacks_gpus { Prospect::None } else { Prospect::Unlisted }
     }
 
-    /// A claim starts afresh only when nothing is left of its last attempt.
+    /// A claim starts afresh only when nothing is left of its last attempt, nor of its family's.
     fn may_book(&self, subject: &Subject, demand: &Demand) -> bool {
         let is_clean = |uid: &str| {
             !self.bookings.contains_key(uid) && self.fleet.entries(uid).next().is_none()
@@ -80,7 +80,10 @@ impl Allocator {
         matches!(self.handover, Handover::Done)
             && demand.claims.iter().all(|claim| is_clean(&claim.uid))
             && self.search(subject, demand).is_some_and(|search| {
+                let mut claims =
+                    search.pod.iter().flat_map(|(key, pod)| self.cache.claims_of(key, pod));
                 search.is_due()
+                    && !claims.any(|claim| self.has_lost_its_place(claim))
                     && search.applicant.withdrawal.is_none()
                     && search.applicant.rest_until <= self.now
             })

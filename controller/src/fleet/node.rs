@@ -143,10 +143,12 @@ impl GpuNode {
         outermost_first.sort_by_key(|(_, it)| (it.compute.is_some(), it.parent_claim.is_some()));
         self.agent_is_ready()
             && outermost_first.into_iter().all(|(uid, allocation)| {
-                let parent =
-                    allocation.parent_claim.as_ref().and_then(|uid| self.holdings.get(uid));
+                let parent = allocation.parent_claim.as_ref().and_then(|parent| {
+                    let given = claims.iter().find(|(uid, _)| uid == parent).map(|(_, it)| *it);
+                    given.or_else(|| Some(&self.holdings.get(parent)?.allocation))
+                });
                 let parts_are_free = allocation.compute_instances().iter().all(|part| {
-                    parent.is_some_and(|parent| parent.allocation.slices().contains(&part.slice()))
+                    parent.is_some_and(|parent| parent.slices().contains(&part.slice()))
                         && !self
                             .compute_taken(&part.slice(), is_gone)
                             .iter()
@@ -157,6 +159,20 @@ impl GpuNode {
                 take(&mut gpus, uid, allocation);
                 is_free
             })
+    }
+
+    /// Whether the claim could have its devices, with all that is cut from them.
+    pub fn could_keep(&self, uid: &str, devices: &Allocation) -> bool {
+        let mut family = BTreeMap::from([(uid, devices)]);
+        // Slices of a GPU first, and then their parts.
+        for _ in 0..2 {
+            for (child, allocation) in self.takers() {
+                if allocation.parent_claim.as_deref().is_some_and(|it| family.contains_key(it)) {
+                    family.entry(child).or_insert(allocation);
+                }
+            }
+        }
+        self.could_give(&Vec::from_iter(family))
     }
 
     /// An instance on offer is used only as it is, so it must be divided as the claim needs.

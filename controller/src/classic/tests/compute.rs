@@ -37,6 +37,49 @@ fn parts_are_cut_with_their_slice_and_keep_it_until_the_last_is_gone() {
     assert_eq!(world.ledger("n1"), ["a", "b"]);
 }
 
+fn slice_with_a_part() -> World {
+    let mut world = World::new();
+    world.node("n1", &[true, true]);
+    world.compute_claim("part", "1c.7g.80gb", "slice");
+    world.mig_claim("slice", json!({"profile": "7g.80gb"}));
+    on_n1(&mut world, "p", &["part", "slice"]);
+    assert_eq!(world.gpus_of("part"), ["n1-0"]);
+    world
+}
+
+#[test]
+fn a_slice_that_has_lost_its_place_moves_with_its_parts() {
+    let mut world = slice_with_a_part();
+    let theirs =
+        json!({"profile": "1g.10gb", "placement": {"start": 0, "size": 1}, "state": "Withheld"});
+    world.report_gpu("n1", 0, json!({"instances": [theirs]}));
+    let occupied = json!({"reason": "Occupied", "message": "it is in the way"});
+    let failed = json!({"failedClaims": {"slice": occupied, "part": occupied}});
+    world.put(Kind::NodeState, "n1", json!({"status": failed}));
+
+    world.wait(5);
+
+    assert_eq!([world.gpus_of("slice"), world.gpus_of("part")], [["n1-1"], ["n1-1"]]);
+    assert!(world.handle("slice").unwrap().allocation.uninitialized);
+}
+
+#[test]
+fn a_slice_and_its_part_that_the_node_still_keeps_are_given_again() {
+    let mut world = slice_with_a_part();
+    let allocations =
+        |world: &World| ["slice", "part"].map(|it| Some(world.handle(it)?.allocation));
+    let before = allocations(&world);
+    let prepared = json!({"preparedClaims": {"slice": before[0], "part": before[1]}});
+    world.put(Kind::NodeState, "n1", json!({"status": prepared}));
+    for claim in ["part", "slice"] {
+        world.put(Kind::Claim, claim, json!({"status": null}));
+    }
+
+    world.wait(5);
+
+    assert_eq!(allocations(&world), before);
+}
+
 #[test]
 fn pods_share_a_slice_until_its_compute_is_used_up() {
     let mut world = one_gpu();
