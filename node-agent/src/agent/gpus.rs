@@ -108,6 +108,12 @@ impl Scan {
         self.instance_at(&slice.profile, slice.placement)
     }
 
+    /// Whether the container of some claim can open it.
+    pub(super) fn is_in_a_container(&self, instance: &GpuInstance) -> bool {
+        let ids = (Some(instance.id), None);
+        self.processes.iter().any(|it| (it.gpu_instance, it.compute_instance) == ids)
+    }
+
     pub(super) fn is_busy(&self, instance: &GpuInstance) -> bool {
         self.processes.iter().any(|process| process.gpu_instance == Some(instance.id))
     }

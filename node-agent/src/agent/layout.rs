@@ -248,7 +248,7 @@ impl Agent {
         let failed =
             gpu.failed_switch.as_ref().filter(|_| self.checkpoint.layout_failure().is_some());
         let is_busy = scan.instances.is_empty() && !scan.processes.is_empty();
-        let stray = self.strays().next().map(|_| "a container of a forgotten claim may have it");
+        let stray = self.live_stray().map(|_| "a container of a forgotten claim may have it");
         is_busy
             .then_some("a process is running on it")
             .or(stray)

@@ -76,7 +76,7 @@ impl Agent {
             self.requested_mode(gpu, scan).filter(|_| {
                 self.checkpoint.records_on(&scan.info.uuid).next().is_none()
                     && !is_listed()
-                    && self.strays().next().is_none()
+                    && self.live_stray().is_none()
                     && self.published(&scan.info.uuid).is_some_and(|it| it.unavailable.is_some())
             })
         };

@@ -79,6 +79,7 @@ impl Agent {
             cut.find_in(found).filter(|_| is_match && !found.compute_instances.is_empty());
         let (uid, is_idle) = (&cut.claim.uid, !scan.is_busy(found));
         let is_lent_to_family = is_match && cut.family != uid && self.specs.exists(cut.family);
+        let is_in_its_container = self.progress[uid].served && scan.is_in_a_container(found);
         let is_on_offer = !self.ignores(scan, found);
         let is_reclaimable = self.is_reclaimable(scan, found);
         // A layout may have cut it before it knew of the claim, which comes first.
@@ -87,7 +88,7 @@ impl Agent {
         let is_best_lent = cut.content == Content::Filled || !is_reclaimable;
         match as_it_is {
             // What runs there is the claim's own or its family's, even if the proof of ownership is lost.
-            Some(device) if self.specs.exists(uid) || is_lent_to_family => {
+            Some(device) if self.specs.exists(uid) || is_lent_to_family || is_in_its_container => {
                 Ok(Need::Nothing(found, device))
             }
             _ if gpu.processes_as_of < self.progress[uid].admitted => Ok(Need::Processes),

@@ -14,10 +14,15 @@ impl Agent {
         self.specs.uids().filter(|uid| !self.checkpoint.claims.contains_key(*uid))
     }
 
+    /// One whose containers are not known to have ended.
+    pub(super) fn live_stray(&self) -> Option<&String> {
+        self.strays().find(|uid| self.containers.hold(uid) != Some(false))
+    }
+
     /// Refuses whole GPUs to a claim that has not had them before, while they may be a stray's.
     pub(super) fn check_strays(&self, uid: &str, wanted: &Allocation) -> Result<(), Obstacle> {
         let gpu = wanted.gpus().first().filter(|_| !self.specs.exists(uid));
-        gpu.zip(self.strays().next()).map_or(Ok(()), |(gpu, stray)| {
+        gpu.zip(self.live_stray()).map_or(Ok(()), |(gpu, stray)| {
             Err(Obstacle::Held {
                 gpu: gpu.uuid.clone(),
                 holder: ClaimInfo { uid: stray.clone(), ..ClaimInfo::default() },

@@ -170,6 +170,21 @@ fn an_instance_that_took_the_id_in_a_spec_is_not_reclaimed_under_its_container()
 }
 
 #[test]
+fn a_lent_instance_in_its_claims_own_container_outlasts_the_loss_of_the_spec() {
+    let mut node = Node::new();
+    let id = node.cut(0, 2).id;
+    node.allocate("a", slice(0, 2));
+    node.prepare("a").unwrap();
+    node.gpus[0].processes.push(Process { pid: 1, gpu_instance: Some(id), compute_instance: None });
+    node.run(15);
+
+    node.specs.clear();
+    node.run(15);
+
+    assert_eq!((node.prepare("a"), node.states()), (Ok(()), vec![Claimed]));
+}
+
+#[test]
 fn after_a_reboot_an_instance_with_our_id_and_uuid_is_not_ours() {
     let mut node = Node::new();
     node.allocate("a", slice(0, 2));
