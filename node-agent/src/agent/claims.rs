@@ -110,10 +110,6 @@ impl Agent {
 
     /// Records each wanted claim whose devices no other holds.
     pub(super) fn admit(&mut self) {
-        // Without a checkpoint, the specs may be all that tells of claims in the way.
-        if self.specs.is_unknown() {
-            return;
-        }
         let listed = self.ledger.iter().map(|(uid, it)| (uid, &it.claim_info, &it.allocation));
         let called = self.calls.values().filter_map(|call| {
             Some((&call.claim.uid, &call.claim, self.verify(call).ok().flatten()?))
@@ -121,6 +117,8 @@ impl Agent {
         let waiting: Vec<_> = listed
             .chain(called)
             .filter(|(uid, ..)| !self.checkpoint.claims.contains_key(*uid))
+            // Without a checkpoint, the specs may be all that tells of claims in the way.
+            .filter(|_| !self.specs.is_unknown())
             .map(|(uid, claim, allocation)| (uid.clone(), claim.clone(), allocation.clone()))
             .collect();
         for (uid, claim, allocation) in waiting {
