@@ -12,6 +12,7 @@ mod install;
 mod layouts;
 mod monitoring;
 mod plugin;
+mod quick;
 mod sharing;
 mod steering;
 mod takeover;
@@ -38,5 +39,5 @@ fn main() -> std::process::ExitCode {
     topic("takeover", takeover::scenarios());
     topic("trust", trust::scenarios());
     topic("v1", v1::scenarios());
-    gpu_dra_e2e::run(topics)
+    gpu_dra_e2e::run(topics, quick::NAMES)
 }

@@ -1,12 +1,12 @@
 //! Runs scenarios on a few clusters side by side. Each cluster serves one scenario after another.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::panic::AssertUnwindSafe;
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
 use futures::FutureExt;
 
@@ -22,8 +22,11 @@ const WORTH_A_CLUSTER: usize = 4;
 /// End-to-end scenarios on real clusters.
 #[derive(Parser)]
 struct Options {
-    /// Run only the scenarios whose name contains one of these.
+    /// Run the scenarios whose name contains one of these, quick or slow.
     filters: Vec<String>,
+    /// Run the slow scenarios too.
+    #[arg(long, alias = "include-ignored")]
+    all: bool,
     /// Leave out the scenarios whose name contains this.
     #[arg(long)]
     skip: Vec<String>,
@@ -45,16 +48,25 @@ struct Board {
     waiting: BTreeMap<Shape, VecDeque<Scenario>>,
     clusters: BTreeMap<Shape, usize>,
     total: usize,
+    /// Those that only `--all` would add.
+    slow: usize,
     passed: usize,
     skipped: usize,
     failed: Vec<String>,
 }
 
-/// The `main` of the scenario binary. Each topic is a name and its scenarios.
-pub fn run(topics: Vec<(&str, Vec<Scenario>)>) -> ExitCode {
+/// The `main` of the scenario binary. Each topic is a name and its scenarios. `quick` has the full
+/// names of those that run by default.
+pub fn run(topics: Vec<(&str, Vec<Scenario>)>, quick: &[&str]) -> ExitCode {
     dev_cluster::run_helper_if_asked();
     let options = Options::parse();
-    let board = select(topics, &options);
+    let board = match select(&topics, quick, &options) {
+        Ok(board) => board,
+        Err(error) => {
+            eprintln!("error: {error}");
+            return ExitCode::FAILURE;
+        }
+    };
     if options.list {
         board.waiting.values().flatten().for_each(|scenario| println!("{}", scenario.name));
         return ExitCode::SUCCESS;
@@ -67,14 +79,15 @@ pub fn run(topics: Vec<(&str, Vec<Scenario>)>) -> ExitCode {
             scope.spawn(|| runtime.block_on(work(&board)));
         }
     });
-    let Board { passed, skipped, failed, .. } = board.into_inner().expect("not poisoned");
+    let Board { passed, skipped, failed, slow, .. } = board.into_inner().expect("not poisoned");
     failed.iter().for_each(|name| println!("failed: {name}"));
-    println!("\n{passed} passed, {} failed, {skipped} skipped", failed.len());
+    println!("\n{passed} passed, {} failed, {skipped} skipped, {slow} left to --all", failed.len());
     if failed.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-fn select(topics: Vec<(&str, Vec<Scenario>)>, options: &Options) -> Board {
+fn select(topics: &[(&str, Vec<Scenario>)], quick: &[&str], options: &Options) -> Result<Board> {
     let mut board = Board::default();
+    let mut unmet = BTreeSet::from_iter(quick.iter().copied());
     for (topic, scenario) in
         topics.iter().flat_map(|(topic, all)| all.iter().map(move |scenario| (topic, scenario)))
     {
@@ -82,20 +95,25 @@ fn select(topics: Vec<(&str, Vec<Scenario>)>, options: &Options) -> Board {
             let name = format!("{topic}::{}@{}", scenario.name, shape.version);
             let matches =
                 |patterns: &[String]| patterns.iter().any(|pattern| name.contains(pattern));
-            if (options.filters.is_empty() || matches(&options.filters))
+            let is_quick = unmet.remove(name.as_str());
+            let is_named = matches(&options.filters);
+            let is_wanted = (is_named || options.filters.is_empty())
                 && !matches(&options.skip)
-                && options.kubernetes.is_none_or(|version| version == shape.version)
-            {
+                && options.kubernetes.is_none_or(|version| version == shape.version);
+            if is_wanted && (is_quick || is_named || options.all) {
                 board
                     .waiting
                     .entry(shape)
                     .or_default()
                     .push_back(Scenario { name, ..scenario.clone() });
                 board.total += 1;
+            } else if is_wanted {
+                board.slow += 1;
             }
         }
     }
-    board
+    ensure!(unmet.is_empty(), "tests/scenarios/quick.rs lists unknown scenarios: {unmet:?}");
+    Ok(board)
 }
 
 impl Board {
@@ -207,4 +225,36 @@ async fn play(scenario: &Scenario, world: &World) -> Result<()> {
         Err(misconduct) => error.context(misconduct),
         Ok(()) => error,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The names that would run, and how many are left to `--all`.
+    fn selected(quick: &str, arguments: &[&str]) -> Result<(String, usize)> {
+        let scenario = |name| Scenario::new(name, crate::Stage::Kubelets, async |_| Ok(()));
+        let topics = [("t", vec![scenario("brief"), scenario("long")])];
+        let board = select(&topics, &[quick], &Options::parse_from([&[""], arguments].concat()))?;
+        let names: Vec<_> = board.waiting.values().flatten().map(|it| &*it.name).collect();
+        Ok((names.join(" "), board.slow))
+    }
+
+    #[test]
+    fn a_scenario_is_slow_unless_listed_and_runs_with_all_or_by_name() {
+        for (arguments, names, slow) in [
+            (&[][..], "t::brief@1.30", 1),
+            (&["--all"], "t::brief@1.30 t::long@1.30", 0),
+            (&["--include-ignored"], "t::brief@1.30 t::long@1.30", 0),
+            (&["long"], "t::long@1.30", 0),
+        ] {
+            assert_eq!(selected("t::brief@1.30", arguments).unwrap(), (names.to_owned(), slow));
+        }
+    }
+
+    #[test]
+    fn a_quick_name_that_no_scenario_has_is_an_error() {
+        let error = selected("t::renamed@1.30", &["long"]).unwrap_err();
+        assert!(error.to_string().contains("t::renamed@1.30"), "{error}");
+    }
 }

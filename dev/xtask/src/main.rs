@@ -18,8 +18,9 @@ const USAGE: &str = "\
 Usage: cargo xtask COMMAND
 
   demo [--keep]        Run example pods on a local cluster with simulated GPUs
-  test [NAME]...       Run every test, or those whose name contains a NAME
-  scenarios [NAME]...  Run only end-to-end scenarios
+  test [--all]         Run the quick tests, or all tests
+  test NAME...         Run the tests whose name contains a NAME, quick or slow
+  scenarios [NAME]...  The same for only the end-to-end scenarios
   crds                 Write manifests/crds from the types
   bench [NAME]...      Measure the release build against its targets
   dist                 Write the image, the chart, its manifests and the plugin to target/dist
@@ -79,10 +80,9 @@ fn crds() -> Result<()> {
 }
 
 fn test(targets: &[&str], arguments: &[String]) -> Result<()> {
-    let is_option = |word: &&String| word.starts_with('-');
-    if let Some(option) = arguments.iter().find(is_option).filter(|_| targets.is_empty()) {
-        return Err(format!("`test` takes only names, not {option}\n\n{USAGE}").into());
-    }
+    // The scenarios read their own options.
+    let arguments =
+        if targets.is_empty() { libtest_arguments(arguments)? } else { arguments.into() };
     // Scenarios run the workspace's programs, which `cargo test` alone would not build.
     let tests = if targets.is_empty() { &["--tests"] } else { targets };
     cargo::build(Profile::Dev, &[&["--bins"], tests].concat())?;
@@ -107,4 +107,33 @@ fn test(targets: &[&str], arguments: &[String]) -> Result<()> {
         tally.judge(std::env::var("CI").is_ok_and(|value| value == "true"))?;
     }
     if succeeded { Ok(()) } else { Err("some tests failed".into()) }
+}
+
+/// Slow tests are marked `#[ignore = "slow"]`. Both `--all` and a name let them run.
+fn libtest_arguments(arguments: &[String]) -> Result<Vec<String>> {
+    let mut words: Vec<_> = arguments.iter().filter(|word| *word != "--all").cloned().collect();
+    if let Some(option) = words.iter().find(|word| word.starts_with('-')) {
+        return Err(format!("`test` takes only names and --all, not {option}\n\n{USAGE}").into());
+    }
+    if !arguments.is_empty() {
+        words.push("--include-ignored".to_owned());
+    }
+    Ok(words)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slow_tests_run_with_all_or_by_name() {
+        let passed_on = |line: &str| {
+            let words: Vec<_> = line.split_whitespace().map(str::to_owned).collect();
+            libtest_arguments(&words).ok().map(|words| words.join(" "))
+        };
+        assert_eq!(passed_on("").unwrap(), "");
+        assert_eq!(passed_on("--all").unwrap(), "--include-ignored");
+        assert_eq!(passed_on("mps reboot").unwrap(), "mps reboot --include-ignored");
+        assert_eq!(passed_on("--al"), None);
+    }
 }

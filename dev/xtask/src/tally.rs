@@ -7,6 +7,8 @@ pub struct Tally {
     passed: usize,
     pub failed: usize,
     skipped: usize,
+    /// Tests that only `--all` runs. libtest counts them as ignored.
+    slow: usize,
     /// Tests that have said that they cannot run. libtest counts them as passed.
     unrun: usize,
 }
@@ -17,17 +19,21 @@ impl Tally {
         self.unrun += usize::from(line.starts_with("skipped: "));
         let libtest = line.strip_prefix("test result: ").and_then(|rest| rest.split_once(". "));
         let mut parts = libtest.map_or(line, |(_, counts)| counts).split([',', ';']);
-        let mut count = |words: &[&str]| {
+        let mut count = |wanted: &str| {
             let (number, word) = parts.next()?.trim_start().split_once(' ')?;
-            number.parse::<usize>().ok().filter(|_| words.contains(&word))
+            number.parse::<usize>().ok().filter(|_| word == wanted)
         };
-        if let (Some(passed), Some(failed), Some(skipped)) =
-            (count(&["passed"]), count(&["failed"]), count(&["ignored", "skipped"]))
-        {
-            let unrun = if libtest.is_some() { std::mem::take(&mut self.unrun) } else { 0 };
+        let (Some(passed), Some(failed)) = (count("passed"), count("failed")) else { return };
+        self.failed += failed;
+        if libtest.is_some() {
+            let unrun = std::mem::take(&mut self.unrun);
             self.passed += passed.saturating_sub(unrun);
-            self.failed += failed;
-            self.skipped += skipped + unrun;
+            self.skipped += unrun;
+            self.slow += count("ignored").unwrap_or_default();
+        } else {
+            self.passed += passed;
+            self.skipped += count("skipped").unwrap_or_default();
+            self.slow += count("left to --all").unwrap_or_default();
         }
     }
 
@@ -43,7 +49,8 @@ impl Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} passed, {} failed, {} skipped", self.passed, self.failed, self.skipped)
+        let Self { passed, failed, skipped, slow, .. } = self;
+        write!(f, "{passed} passed, {failed} failed, {skipped} skipped, {slow} left to --all")
     }
 }
 
@@ -63,9 +70,9 @@ mod tests {
             "test result: FAILED. 5 passed; 1 failed; 2 ignored; 0 measured; 9 filtered out",
             "[3/4] pods::ten_passed ... ok (2.3 s)",
             "7 pods, 3 failed, 1 skipped",
-            "40 passed, 0 failed, 3 skipped",
+            "40 passed, 0 failed, 3 skipped, 10 left to --all",
         ]);
-        assert_eq!(tally.to_string(), "45 passed, 1 failed, 5 skipped");
+        assert_eq!(tally.to_string(), "45 passed, 1 failed, 3 skipped, 12 left to --all");
         assert!(tally.judge(false).is_err());
     }
 
@@ -73,7 +80,16 @@ mod tests {
     fn a_test_that_says_it_cannot_run_counts_as_skipped() {
         let tally =
             tally(&["skipped: mps: needs root", "test result: ok. 3 passed; 0 failed; 0 ignored"]);
-        assert_eq!(tally.to_string(), "2 passed, 0 failed, 1 skipped");
+        assert_eq!(tally.to_string(), "2 passed, 0 failed, 1 skipped, 0 left to --all");
+    }
+
+    #[test]
+    fn a_slow_test_is_no_skip() {
+        let quick = tally(&[
+            "test result: ok. 3 passed; 0 failed; 1 ignored",
+            "4 passed, 0 failed, 0 skipped, 9 left to --all",
+        ]);
+        assert_eq!(quick.judge(true), Ok(()));
     }
 
     #[test]

@@ -30,6 +30,7 @@ fn snapshot(repository: &Path) {
 /// This is also the one build of each program with only its own features: the workspace's builds
 /// unify them.
 #[test]
+#[ignore = "slow"]
 fn cargo_installs_all_three_programs_from_git_outside_the_checkout() {
     // At a fixed path, so that Cargo's cache keeps one clone of it and not one for each run.
     let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
