@@ -9,6 +9,8 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const ROOT: &str = "/sys/fs/cgroup";
+/// The controllers of version 2 that a kubelet sets limits in.
+const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
 
 /// A node's cgroup in one hierarchy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -17,6 +19,26 @@ pub(crate) struct Cgroup {
     /// The mount options of a version 1 hierarchy; `None` for version 2.
     pub controllers: Option<String>,
     pub path: PathBuf,
+}
+
+/// Why the hierarchy of version 2 at `top`, if there is one, cannot give a node its controllers.
+pub(crate) fn obstacle(top: &Path) -> Option<String> {
+    let read = |file| fs::read_to_string(top.join(file));
+    let (offered, place) = (read("cgroup.controllers").ok()?, top.display());
+    let is_missing = |name: &&str| !offered.split_whitespace().any(|it| it == *name);
+    if let Some(missing) = CONTROLLERS.into_iter().find(is_missing) {
+        return Some(format!("kubelets need the {missing} controller, which {place} lacks"));
+    }
+    // Only the machine's root cgroup, which has no type, may both hold processes and hand
+    // controllers down. A container's processes are not ours to move.
+    let is_occupied = read("cgroup.type").is_ok() && !read("cgroup.procs").ok()?.is_empty();
+    is_occupied.then(|| {
+        format!(
+            "kubelets need this container's top cgroup to hold no process; run `cd {place} && \
+             mkdir -p rest && for p in $(cat cgroup.procs); do echo $p >rest/cgroup.procs; done \
+             2>/dev/null`"
+        )
+    })
 }
 
 pub(crate) fn plan(name: &str) -> Result<Vec<Cgroup>> {
@@ -65,6 +87,11 @@ impl Cgroup {
 
     /// Creates the cgroup and moves the calling process into it.
     pub fn create_and_join(&self) -> Result<()> {
+        if self.is_unified() {
+            // systemd enables only those that its units use, and may disable the others again
+            // while no node runs.
+            hand_down_controllers(&self.mount_point)?;
+        }
         fs::create_dir(&self.path)
             .with_context(|| format!("cannot create cgroup {}", self.path.display()))?;
         if self
@@ -90,15 +117,18 @@ impl Cgroup {
         if self.is_unified() {
             fs::create_dir(self.home())?;
             join(&self.home())?;
-            for controller in
-                fs::read_to_string(self.path.join("cgroup.controllers"))?.split_whitespace()
-            {
-                fs::write(self.path.join("cgroup.subtree_control"), format!("+{controller}"))
-                    .with_context(|| format!("cannot delegate the {controller} controller"))?;
-            }
+            hand_down_controllers(&self.path)?;
         }
         Ok(())
     }
+}
+
+fn hand_down_controllers(cgroup: &Path) -> Result<()> {
+    // One write enables all or none. Without `memory`, the others would turn a cgroup that has
+    // processes into a threaded one, whose children can hold no process.
+    let request = CONTROLLERS.map(|name| format!("+{name}")).join(" ");
+    fs::write(cgroup.join("cgroup.subtree_control"), &request)
+        .with_context(|| format!("cannot enable `{request}` in cgroup {}", cgroup.display()))
 }
 
 pub(crate) fn join(cgroup: &Path) -> Result<()> {
@@ -130,6 +160,20 @@ mod tests {
         assert_eq!(cgroups.len(), 1);
         assert_eq!(cgroups[0].path, Path::new("/sys/fs/cgroup/node"));
         assert_eq!(cgroups[0].home(), Path::new("/sys/fs/cgroup/node/system"));
+    }
+
+    #[test]
+    fn version_2_needs_the_controllers_and_in_a_container_an_empty_top() {
+        let top = tempfile::tempdir().unwrap();
+        let after_writing = |file, content| {
+            fs::write(top.path().join(file), content).unwrap();
+            obstacle(top.path()).unwrap_or_default()
+        };
+        assert_eq!(after_writing("cgroup.procs", "1\n"), "", "version 1 has no such rules");
+        assert!(after_writing("cgroup.controllers", "cpuset memory pids\n").contains("the cpu "));
+        assert_eq!(after_writing("cgroup.controllers", "cpuset cpu io memory pids\n"), "");
+        assert!(after_writing("cgroup.type", "domain\n").contains("hold no process"));
+        assert_eq!(after_writing("cgroup.procs", ""), "");
     }
 
     #[test]

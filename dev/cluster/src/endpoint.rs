@@ -21,6 +21,8 @@ impl Endpoint {
     pub fn client(&self, token: &str) -> Result<kube::Client> {
         let mut config = kube::Config::new(format!("https://{}", self.address).parse()?);
         config.root_cert_file = Some(self.certificate.clone());
+        // Otherwise each new client also parses the machine's own roots, and fails without them.
+        config.root_cert = Some(Vec::new());
         config.tls_server_name = Some(SERVER_NAME.to_owned());
         config.auth_info.token = Some(token.to_owned().into());
         config.read_timeout = None;

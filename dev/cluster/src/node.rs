@@ -66,6 +66,9 @@ pub fn check_kubelets_can_run() -> Result<()> {
     if let Err(error) = on_scratch_thread(|| Ok(unshare(CloneFlags::CLONE_NEWNET)?)) {
         return unavailable(format!("kubelets need the right to create namespaces ({error})"));
     }
+    if let Some(obstacle) = cgroups::obstacle(cgroups::ROOT.as_ref()) {
+        return unavailable(obstacle);
+    }
     for path in [env::current_exe()?, env::temp_dir(), Sources::from_environment()?.cache] {
         if let Some(hidden) = init::PRIVATE.iter().find(|hidden| path.starts_with(hidden)) {
             return unavailable(format!(

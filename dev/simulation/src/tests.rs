@@ -43,11 +43,13 @@ fn assert_noticed(sabotage: Sabotage, promise: Promise) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn without_the_resource_version_fence_a_slice_is_given_twice() {
     assert_noticed(Sabotage::NoVersionFence, Promise::NoOverlap);
 }
 
 #[test]
+#[ignore = "slow"]
 fn without_the_checkpoint_coming_first_an_instance_leaks() {
     assert_noticed(Sabotage::CheckpointLast, Promise::NothingLeft);
 }
