@@ -56,7 +56,7 @@ pub async fn run(options: &Options, node: &str) -> anyhow::Result<()> {
     info!(node, version = env!("CARGO_PKG_VERSION"), ?front_door, "started");
 
     let (events, inbox) = mpsc::unbounded_channel();
-    let calls = kubelet::Calls::new(node, events.clone(), metrics.clone());
+    let calls = kubelet::Calls::new(events.clone(), metrics.clone());
     if let Some(settings) = restart::settings_at_start() {
         events.send(Event::Node(settings))?;
     }
@@ -249,8 +249,8 @@ impl Executor {
                 info!(writes = writes.len(), "publishing ResourceSlices");
                 spawn(done, async move { Event::SlicesWritten(api.write_slices(writes).await) });
             }
-            Step::ReportDevices { claim, devices } => spawn(done, async move {
-                let result = api.report_devices(&claim, &devices).await;
+            Step::ReportDevices { claim, pool, devices } => spawn(done, async move {
+                let result = api.report_devices(&claim, &pool, &devices).await;
                 Event::DevicesReported { uid: claim.uid, result }
             }),
             Step::LoadDriver => blocking(done, move || host.load_driver()),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use gpu_dra_crds::{
-    Allocation, ClaimInfo, Failure, FrontDoor, Handle, NamedDevice, NodeAllocationState,
+    Allocation, ClaimInfo, Failure, FrontDoor, Handle, NodeAllocationState,
     NodeAllocationStateStatus,
 };
 use gpu_dra_nvml::{
@@ -131,10 +131,19 @@ pub enum Step {
     /// [`Event::SlicesWritten`]: in this order, up to the first that fails.
     WriteSlices(Vec<Write>),
     /// [`Event::DevicesReported`]
-    ReportDevices { claim: ClaimInfo, devices: Vec<DeviceReport> },
+    ReportDevices { claim: ClaimInfo, pool: String, devices: Vec<DeviceReport> },
     /// Ends an [`Event::Prepare`]. On success the claim's CDI spec is in place, with an entry for each
     /// of the named devices, or else one for the whole claim.
-    Answer { call: u64, result: Result<Vec<NamedDevice>, String> },
+    Answer { call: u64, result: Result<Vec<Prepared>, String> },
+}
+
+/// A device as the scheduler allocated it, and the CDI spec that has an entry of its name.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Prepared {
+    pub spec: String,
+    pub request: String,
+    pub pool: String,
+    pub name: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -5,6 +5,7 @@ mod convert;
 mod install;
 mod manifests;
 mod plugin;
+mod pools;
 mod recovery;
 mod slices;
 mod trust;
@@ -20,6 +21,7 @@ pub fn scenarios() -> Vec<Scenario> {
     topic("convert", convert::scenarios());
     topic("recovery", recovery::scenarios());
     topic("slices", slices::scenarios());
+    topic("pools", pools::scenarios());
     topic("plugin", plugin::scenarios());
     topic("install", install::scenarios());
     topic("manifests", manifests::scenarios());

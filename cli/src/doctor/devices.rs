@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpu_dra_crds::NodeAllocationState;
-use gpu_dra_v1::names::{DRIVER, GPU_CLASS, GPU_RESOURCE, MIG_CLASS, resource_name};
+use gpu_dra_v1::names::{DRIVER, GPU_CLASS, GPU_RESOURCE, MIG_CLASS, pool_name, resource_name};
 use gpu_dra_v1::{Abilities, Counters, Offer};
 use k8s_openapi::api::resource::v1::ResourceSlice;
 use kube::ResourceExt;
@@ -57,18 +57,22 @@ pub fn slices(facts: &Facts) -> Findings<'_> {
         .iter()
         .for_each(|slice| pools.entry(&slice.spec.pool.name).or_default().push(slice.clone()));
     let mut allocated = BTreeMap::<&str, BTreeSet<String>>::new();
-    for (node, device) in claims.iter().flat_map(|claim| &claim.devices) {
-        allocated.entry(node).or_default().insert(device.clone());
+    for (pool, device) in claims.iter().flat_map(|claim| &claim.devices) {
+        allocated.entry(pool).or_default().insert(device.clone());
     }
     let mut problems = Vec::new();
     for state in states {
-        let node = state.name_any();
-        let pool = pools.remove(node.as_str()).unwrap_or_default();
-        problems.extend(against_status(
-            state,
-            &pool,
-            allocated.remove(node.as_str()).unwrap_or_default(),
-        ));
+        let mut names = [pool_name(&state.name_any()), state.name_any()];
+        // An agent that has yet to be upgraded names its pool after the node.
+        if !pools.contains_key(names[0].as_str()) {
+            names.reverse();
+        }
+        let pool = pools.remove(names[0].as_str()).unwrap_or_default();
+        let [allocated, uncounted] =
+            names.map(|name| allocated.remove(name.as_str()).unwrap_or_default());
+        let offer =
+            Offer { status: state.status.clone(), allocated, uncounted, ..Offer::default() };
+        problems.extend(against_status(state, &pool, &offer));
     }
     for pool in pools.keys() {
         let strange = format!("pool {pool} of driver {DRIVER} belongs to no agent of gpu-dra");
@@ -83,7 +87,7 @@ pub fn slices(facts: &Facts) -> Findings<'_> {
 fn against_status(
     state: &NodeAllocationState,
     pool: &[ResourceSlice],
-    allocated: BTreeSet<String>,
+    offer: &Offer,
 ) -> Option<Finding> {
     let node = state.name_any();
     let can_cut = state.status.condition("Partitionable").is_none_or(|it| it.status != "False");
@@ -92,7 +96,6 @@ fn against_status(
         counters: if can_cut { Counters::WithDevices } else { Counters::Nowhere },
         taints: false,
     };
-    let offer = Offer { status: state.status.clone(), allocated, ..Offer::default() };
     let names = |slices: &[ResourceSlice]| -> BTreeSet<_> {
         slices
             .iter()
@@ -102,7 +105,7 @@ fn against_status(
             .collect()
     };
     let (wanted, published) =
-        (names(&gpu_dra_v1::slices(&node, &offer, abilities, pool)), names(pool));
+        (names(&gpu_dra_v1::slices(&node, offer, abilities, pool)), names(pool));
     if pool.is_empty() && !wanted.is_empty() {
         let silent = Verdict::Failed
             .because(format!("{node} has no ResourceSlice, so none of its GPUs is allocated"));

@@ -62,7 +62,7 @@ pub struct Facts {
 /// A claim that has devices of ours.
 pub struct Allocated {
     pub claim: ClaimInfo,
-    /// On `resource.k8s.io/v1`: the node and the name of each.
+    /// On `resource.k8s.io/v1`: the pool and the name of each.
     pub devices: Vec<(String, String)>,
 }
 
@@ -137,7 +137,7 @@ async fn classic_claims(client: &Client) -> Known<Vec<Allocated>> {
 async fn v1_claims(client: &Client) -> Known<Vec<Allocated>> {
     let allocated = |granted: Granted| {
         let devices: Vec<_> =
-            granted.held_devices().map(|name| (granted.node.clone(), name.into())).collect();
+            granted.held_devices().map(|name| (granted.pool.clone(), name.into())).collect();
         (!devices.is_empty()).then_some(Allocated { claim: granted.claim, devices })
     };
     Ok(all::<Shallow<v1::ResourceClaim>>(client)

@@ -9,6 +9,7 @@ use super::*;
 use crate::daemons::{AGENT, CONTROLLER, Daemon};
 
 const GATE: &str = "DynamicResourceAllocation";
+const POOL: &str = "gpu.nvidia.com/n1";
 const NODE_STATES: &str = "nodeallocationstates.nas.gpu.resource.nvidia.com";
 
 fn parse<T: DeserializeOwned>(value: Value) -> T {
@@ -164,11 +165,11 @@ fn healthy_v1() -> Facts {
     let profile =
         json!({"mig": {"profile": "1g.5gb", "parentProductName": "", "placements": placements}});
     state(&mut facts).status.allocatable_devices.push(parse(profile));
-    first(&mut facts.claims).devices = vec![("n1".into(), "gpu-0-mig-1g5gb-6".into())];
+    first(&mut facts.claims).devices = vec![(POOL.into(), "gpu-0-mig-1g5gb-6".into())];
     let device = |name| json!({"name": name, "attributes": {"profile": {"string": "1g.5gb"}}});
     let (devices, pool) = (
         ["gpu-0-mig-1g5gb-5", "gpu-0-mig-1g5gb-6"].map(device),
-        json!({"name": "n1", "resourceSliceCount": 1}),
+        json!({"name": POOL, "resourceSliceCount": 1}),
     );
     facts.slices = Ok(vec![parse(json!({"spec": {"pool": pool, "devices": devices}}))]);
     let class = |name, resource| json!({"metadata": {"name": name}, "spec": {"extendedResourceName": resource}});
@@ -206,6 +207,22 @@ ok       ledgers        ledgers, claims and hardware agree (1 allocated)
     assert_eq!(Report::of(&later).text(Style::default()), expected.replace("1.34.3", "1.36.0"));
 }
 
+#[test]
+fn a_pool_that_is_named_after_its_node_and_the_claims_on_it_are_no_fault() {
+    let is_quiet = |facts: &Facts| {
+        Report::of(facts).findings.iter().all(|entry| entry.finding.result == Verdict::Ok)
+    };
+    let mut facts = healthy_v1();
+    first(&mut facts.claims).devices[0].0 = "n1".into();
+    first(&mut facts.slices).spec.pool.name = "n1".into();
+    assert!(is_quiet(&facts), "before the agent's upgrade");
+
+    let spec = &mut first(&mut facts.slices).spec;
+    spec.pool.name = POOL.into();
+    spec.devices.as_mut().unwrap().pop();
+    assert!(is_quiet(&facts), "after it");
+}
+
 #[rustfmt::skip]
 const V1_FAULTS: &[Case] = &[
     (|it| it.door = Ok(None), Verdict::Failed, "api", "--runtime-config=resource.k8s.io/v1=true"),
@@ -222,6 +239,7 @@ const V1_FAULTS: &[Case] = &[
     (|it| first(&mut it.slices).spec.pool.name = "n2".into(), Verdict::Failed, "slices", "pool n2 of driver gpu.nvidia.com"),
     (|it| first(&mut it.slices).spec.pool.resource_slice_count = 2, Verdict::Warning, "slices", "half written"),
     (|it| drop(first(&mut it.slices).spec.devices.as_mut().unwrap().pop()), Verdict::Warning, "slices", "lack gpu-0-mig-1g5gb-6"),
+    (|it| first(&mut it.claims).devices[0].0 = "n1".into(), Verdict::Warning, "slices", "had: gpu-0-mig-1g5gb-6 ->"),
     (|it| gpu(it).reserved = parse(json!([{"start": 5, "size": 1}])), Verdict::Warning, "slices", "had: gpu-0-mig-1g5gb-5 ->"),
 ];
 

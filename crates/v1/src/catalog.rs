@@ -93,6 +93,7 @@ impl Entry<'_> {
             ("cudaDriverVersion", version(&gpu.cuda_driver_version)),
             ("resource.kubernetes.io/pciBusID", gpu.pci_bus_id.as_deref().and_then(text)),
             ("resource.kubernetes.io/pcieRoot", gpu.pcie_root.as_deref().and_then(text)),
+            ("resource.kubernetes.io/numaNode", gpu.numa_node.map(number)),
             ("index", Some(number(gpu.index))),
             ("numaNode", gpu.numa_node.map(number)),
             ("nvlinkGroup", gpu.nvlink_group.map(number)),

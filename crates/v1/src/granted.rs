@@ -2,10 +2,10 @@
 
 use gpu_dra_crds::{Allocation, ClaimInfo, Devices, Failure, NamedDevice, WholeGpu};
 use k8s_openapi::api::resource::v1::{
-    DeviceAllocationConfiguration, DeviceRequestAllocationResult, ResourceClaim,
+    AllocationResult, DeviceAllocationConfiguration, DeviceRequestAllocationResult, ResourceClaim,
 };
 
-use crate::names::DRIVER;
+use crate::names::{DRIVER, is_pool_of};
 use crate::{Catalog, Config, DeviceReport, Entry, failure};
 
 /// This driver's part of a claim's allocation.
@@ -13,6 +13,8 @@ use crate::{Catalog, Config, DeviceReport, Entry, failure};
 pub struct Granted {
     pub claim: ClaimInfo,
     pub node: String,
+    /// The node's pool, by the name that it had when the claim was allocated.
+    pub pool: String,
     /// What the claim's status says of these devices.
     pub reported: Vec<DeviceReport>,
     results: Vec<DeviceRequestAllocationResult>,
@@ -24,10 +26,12 @@ impl Granted {
     /// `None` unless the claim has devices of this driver.
     pub fn of(claim: &ResourceClaim) -> Option<Self> {
         let status = claim.status.as_ref()?;
-        let devices = status.allocation.as_ref()?.devices.as_ref()?;
+        let allocation = status.allocation.as_ref()?;
+        let devices = allocation.devices.as_ref()?;
         let results: Vec<_> =
             devices.results.iter().flatten().filter(|it| it.driver == DRIVER).cloned().collect();
-        let node = results.first()?.pool.clone();
+        let pool = results.first()?.pool.clone();
+        let node = node_of(allocation, &pool).to_owned();
         let is_ours = |it: &&DeviceAllocationConfiguration| {
             it.opaque.as_ref().is_some_and(|opaque| opaque.driver == DRIVER)
         };
@@ -42,7 +46,7 @@ impl Granted {
             uid: metadata.uid.clone()?,
         };
         let reported = reported.filter_map(DeviceReport::read).collect();
-        Some(Self { claim, node, reported, results, configs })
+        Some(Self { claim, node, pool, reported, results, configs })
     }
 
     /// The names of its devices.
@@ -113,7 +117,7 @@ impl Granted {
             );
             return Err(failure("AdminAccess", message));
         }
-        catalog.get(device).filter(|_| result.pool == self.node).ok_or_else(|| {
+        catalog.get(device).filter(|_| result.pool == self.pool).ok_or_else(|| {
             let message = format!(
                 "node {} has no device {device:?} at present; see its conditions, or delete the \
                  pod so that its claim is allocated anew",
@@ -148,6 +152,15 @@ impl Granted {
         }
         Ok(last)
     }
+}
+
+/// A pool's name has no room for the whole of a long node name, which the node selector has.
+fn node_of<'a>(allocation: &'a AllocationResult, pool: &'a str) -> &'a str {
+    let terms = allocation.node_selector.iter().flat_map(|it| &it.node_selector_terms);
+    let fields = terms.flat_map(|term| &term.match_fields).flatten();
+    let selected = fields.flat_map(|it| &it.values).flatten().find(|node| is_pool_of(node, pool));
+    let named = || pool.strip_prefix(DRIVER)?.strip_prefix('/');
+    selected.map(String::as_str).or_else(named).unwrap_or(pool)
 }
 
 /// Without the alternative that was chosen, which a container cannot name.

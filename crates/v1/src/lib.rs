@@ -17,7 +17,7 @@ pub use catalog::{Catalog, Entry};
 pub use config::Config;
 pub use granted::Granted;
 pub use offer::Offer;
-pub use pool::{Write, slices, writes};
+pub use pool::{Write, emptied_former_pool, slices, writes};
 pub use report::DeviceReport;
 
 fn failure(reason: &str, message: String) -> gpu_dra_crds::Failure {

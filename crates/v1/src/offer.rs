@@ -23,6 +23,9 @@ pub struct Offer {
     pub status: NodeAllocationStateStatus,
     /// The names of the devices that claims have.
     pub allocated: BTreeSet<String>,
+    /// The same for claims that name the pool otherwise. The scheduler does not count these against
+    /// the pool, so they are left out with all that they overlap.
+    pub uncounted: BTreeSet<String>,
     /// What claims that are gone still hold, by their uid.
     pub lingering: BTreeMap<String, Allocation>,
 }
@@ -78,6 +81,9 @@ impl Offer {
             None => "InTheWay".into(),
         };
         let mut gpu = self.without_claims(card, abilities);
+        for entry in entries.iter().filter(|it| self.uncounted.contains(&it.name)) {
+            occupy(&mut gpu, entry);
+        }
         let mut open: Vec<_> =
             entries.iter().filter(|it| self.allocated.contains(&it.name)).collect();
         let mut in_the_way = Vec::new();

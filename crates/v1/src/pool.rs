@@ -8,10 +8,9 @@ use k8s_openapi::api::resource::v1::{
     CounterSet, Device, ResourcePool, ResourceSlice, ResourceSliceSpec,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use sha2::{Digest, Sha256};
 
 use crate::catalog::quantity;
-use crate::names::DRIVER;
+use crate::names::{DRIVER, NODE_STEM, digest, pool_name};
 use crate::offer::Board;
 use crate::{Abilities, Counters, Offer};
 
@@ -23,8 +22,6 @@ const COUNTERS_DEFINED: usize = 32;
 const COUNTERS_CONSUMED: usize = 1024;
 /// From 1.35, in one slice.
 const COUNTER_SETS: usize = 8;
-/// Leaves room in an object's name for what is added to the node's.
-const LONGEST_NODE_NAME: usize = 200;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Write {
@@ -67,6 +64,19 @@ pub fn slices(
         .collect()
 }
 
+/// The slices that still have the former name of the node's pool, emptied. `None` if they are empty
+/// already. The scheduler would take a device that is in both pools for two devices.
+pub fn emptied_former_pool(node: &str, published: &[ResourceSlice]) -> Option<Vec<ResourceSlice>> {
+    let mut former: Vec<_> =
+        published.iter().filter(|it| it.spec.pool.name == node).cloned().collect();
+    let mut had_devices = false;
+    for ResourceSlice { spec, .. } in &mut former {
+        had_devices |= spec.devices.take().is_some();
+        spec.shared_counters = None;
+    }
+    had_devices.then_some(former)
+}
+
 fn fit(boards: &[Board], abilities: Abilities) -> bool {
     let devices = || boards.iter().flat_map(|board| &board.devices).map(|(_, device)| device);
     let consumed = devices().flat_map(|device| &device.consumes_counters).flatten();
@@ -84,16 +94,17 @@ pub(crate) fn slice(
     devices: Vec<Device>,
     sets: Vec<CounterSet>,
 ) -> ResourceSlice {
-    let stem = if node.len() <= LONGEST_NODE_NAME {
-        node.to_owned()
-    } else {
-        Sha256::digest(node).iter().map(|byte| format!("{byte:02x}")).take(16).collect()
-    };
-    let name = Some(format!("{stem}-{DRIVER}-{suffix}"));
+    let stem = if node.len() <= NODE_STEM { node.to_owned() } else { digest(node) };
+    // A slice cannot change its pool, so those of the former pool have other names than these.
+    let name = Some(format!("{stem}.{DRIVER}-{suffix}"));
     let spec = ResourceSliceSpec {
         driver: DRIVER.into(),
         node_name: Some(node.into()),
-        pool: ResourcePool { name: node.into(), generation: 1, resource_slice_count: count as i64 },
+        pool: ResourcePool {
+            name: pool_name(node),
+            generation: 1,
+            resource_slice_count: count as i64,
+        },
         devices: Some(devices).filter(|it| !it.is_empty()),
         shared_counters: Some(sets).filter(|it| !it.is_empty()),
         ..ResourceSliceSpec::default()

@@ -32,7 +32,7 @@ impl DeviceReport {
         Some(Self { name: status.device.clone(), outcome: outcome.map(|data| data.0) })
     }
 
-    pub fn status(&self, node: &str, now: Time) -> AllocatedDeviceStatus {
+    pub fn status(&self, pool: &str, now: Time) -> AllocatedDeviceStatus {
         let (status, Failure { reason, message }) = match &self.outcome {
             Ok(_) => ("True", failure(READY, String::new())),
             Err(failure) => ("False", failure.clone()),
@@ -47,7 +47,7 @@ impl DeviceReport {
         };
         AllocatedDeviceStatus {
             driver: DRIVER.into(),
-            pool: node.into(),
+            pool: pool.into(),
             device: self.name.clone(),
             conditions: Some(vec![ready]),
             data: self.outcome.clone().ok().map(RawExtension),

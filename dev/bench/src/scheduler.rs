@@ -10,6 +10,7 @@ use gpu_dra_crds::Slice;
 use gpu_dra_e2e::build::{node, v1};
 use gpu_dra_e2e::{Version, World, kind, made_up_slices, made_up_status};
 use gpu_dra_v1::Catalog;
+use gpu_dra_v1::names::pool_name;
 use nvml_sim::Spec;
 use planner_bench::packing::{self, Arrival, GPUS_PER_NODE, MIXES, Mix};
 use serde_json::json;
@@ -87,7 +88,7 @@ impl Lane {
             }
             let cut = catalog
                 .entries()
-                .filter_map(|it| Some(((name.clone(), it.name.clone()), it.slice()?)));
+                .filter_map(|it| Some(((pool_name(&name), it.name.clone()), it.slice()?)));
             devices.extend(cut);
         }
         let lane = Self {

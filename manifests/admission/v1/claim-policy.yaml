@@ -16,11 +16,20 @@ spec:
   variables:
     - name: node
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
+    # The name of the node's pool. A name that would be too long ends in a digest, which CEL cannot check.
+    - name: isLong
+      expression: variables.node.size() > 238
+    - name: pool
+      expression: '"gpu.nvidia.com/" + (variables.isLong ? "long/" + variables.node.substring(0, 200) : variables.node)'
     # The reports that are not its own. The API server itself refuses one of a device that the claim does not hold.
     - name: before
-      expression: oldObject.?status.?devices.orValue([]).filter(d, d.driver != "gpu.nvidia.com" || d.pool != variables.node)
+      expression: >-
+        oldObject.?status.?devices.orValue([]).filter(d, d.driver != "gpu.nvidia.com" ||
+        !(d.pool in [variables.pool, variables.node] || variables.isLong && d.pool.startsWith(variables.pool)))
     - name: after
-      expression: object.?status.?devices.orValue([]).filter(d, d.driver != "gpu.nvidia.com" || d.pool != variables.node)
+      expression: >-
+        object.?status.?devices.orValue([]).filter(d, d.driver != "gpu.nvidia.com" ||
+        !(d.pool in [variables.pool, variables.node] || variables.isLong && d.pool.startsWith(variables.pool)))
   validations:
     - expression: variables.node != ""
       reason: Forbidden
@@ -32,7 +41,7 @@ spec:
       message: an agent may change nothing of a ResourceClaim but status.devices
     - expression: variables.after.size() == variables.before.size() && variables.after.all(d, d in variables.before)
       reason: Forbidden
-      messageExpression: '"the agent of node " + variables.node + " may report only devices of gpu.nvidia.com in the pool of that name"'
+      messageExpression: '"the agent of node " + variables.node + " may report only devices of gpu.nvidia.com in its own pool"'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use gpu_dra_crds::{Allocation, ClaimInfo, Handle, NamedDevice};
+use gpu_dra_crds::{Allocation, ClaimInfo, Handle};
+use gpu_dra_v1::Granted;
 
 use super::readiness::NotReady;
 use super::{Agent, Turn};
 use crate::checkpoint::same_devices;
 use crate::obstacle::{is_readable, named};
-use crate::{LiveClaim, Now, Step};
+use crate::{LiveClaim, Now, Prepared, Step};
 
 /// The kubelet waits 45 s, and after a failure it may not try again for 90 s. So a call waits even
 /// for an obstacle, long enough for a holder that is on its way out.
@@ -103,17 +104,33 @@ impl Agent {
         }
     }
 
-    fn answer(&self, call: &Call, turn: &mut Turn) -> Option<Result<Vec<NamedDevice>, String>> {
+    fn answer(&self, call: &Call, turn: &mut Turn) -> Option<Result<Vec<Prepared>, String>> {
         let (patience, message) = match self.verify(call) {
             Err(refusal) => return Some(Err(refusal)),
             Ok(None) => (PATIENCE, self.why_unverified(call)),
             Ok(Some(devices)) => match self.servable(&call.claim.uid, &call.claim, devices) {
-                Ok(()) => return Some(Ok(devices.named.to_vec())),
+                Ok(()) => return Some(Ok(self.prepared_devices(call, devices))),
                 Err(NotReady::Blocked(obstacle)) => (PATIENCE_WITH_OBSTACLES, obstacle.to_string()),
                 Err(NotReady::Soon) => (PATIENCE, "its devices are still being made".into()),
             },
         };
         turn.reached(call.since + patience).then_some(Err(message))
+    }
+
+    /// The claim as it was read for this call, if the scheduler allocated it.
+    fn granted(&self, call: &Call) -> Option<&Granted> {
+        self.inquiries.get(&call.claim)?.granted.as_deref()
+    }
+
+    fn prepared_devices(&self, call: &Call, devices: &Allocation) -> Vec<Prepared> {
+        let Some(granted) = self.granted(call) else { return Vec::new() };
+        let held = devices.named.iter().map(|device| Prepared {
+            spec: call.claim.uid.clone(),
+            request: device.request.clone(),
+            pool: granted.pool.clone(),
+            name: device.name.clone(),
+        });
+        held.collect()
     }
 
     fn why_unverified(&self, call: &Call) -> String {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use gpu_dra_crds::{AllocatedClaim, Allocation, ClaimInfo, PreparedClaim};
+use gpu_dra_v1::Granted;
 
 use super::release::Release;
 use super::sharing::Shared;
@@ -42,6 +43,8 @@ impl Progress {
 pub(super) struct Inquiry {
     in_flight: Option<u64>,
     pub answer: Option<LiveClaim>,
+    /// What the answer was made from, if the scheduler allocated the claim.
+    pub granted: Option<Box<Granted>>,
     pub retry: Retry,
 }
 
@@ -267,13 +270,17 @@ impl Agent {
 
     /// An answer to an inquiry that has since been dropped may be out of date, and is ignored.
     pub(super) fn claim_read(&mut self, ticket: u64, result: Result<LiveClaim, String>, now: Now) {
+        let granted = match &result {
+            Ok(LiveClaim::Granted(granted)) => Some(granted.clone()),
+            _ => None,
+        };
         let result = result.and_then(|live| self.resolve_read(live));
         let mut inquiries = self.inquiries.values_mut();
         let Some(inquiry) = inquiries.find(|it| it.in_flight == Some(ticket)) else { return };
         inquiry.in_flight = None;
         match result {
             Ok(answer) => {
-                inquiry.answer = Some(answer);
+                (inquiry.answer, inquiry.granted) = (Some(answer), granted);
                 inquiry.retry = Retry { at: now.elapsed + REREAD_PERIOD, ..Retry::default() };
             }
             Err(error) => inquiry.retry.failed(error, now),

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use gpu_dra_agent::{Event, decode_handle};
-use gpu_dra_crds::{ClaimInfo, NamedDevice};
+use gpu_dra_agent::{Event, Prepared, decode_handle};
+use gpu_dra_crds::ClaimInfo;
 use gpu_dra_kubelet::{Claim, Device, Driver, Plugin};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
@@ -19,11 +19,10 @@ const REBIND_PAUSE: Duration = Duration::from_secs(5);
 const DRAIN_POLL: Duration = Duration::from_millis(20);
 const STOPPING: &str = "gpu-dra-agent is stopping; the kubelet will try again";
 
-type Answer = Result<Vec<NamedDevice>, String>;
+type Answer = Result<Vec<Prepared>, String>;
 
 #[derive(Clone)]
 pub struct Calls {
-    node: String,
     events: Events,
     metrics: Metrics,
     open: Arc<Mutex<Open>>,
@@ -36,8 +35,8 @@ struct Open {
 }
 
 impl Calls {
-    pub fn new(node: &str, events: Events, metrics: Metrics) -> Self {
-        Self { node: node.into(), events, metrics, open: Arc::default() }
+    pub fn new(events: Events, metrics: Metrics) -> Self {
+        Self { events, metrics, open: Arc::default() }
     }
 
     pub async fn serve(self, plugin: Plugin) {
@@ -101,9 +100,9 @@ impl Driver for Calls {
                 warn!(namespace, name, uid, error, "cannot prepare");
             }
         }
-        let named = |NamedDevice { name, request, .. }| Device {
-            cdi_id: cdi_id(&uid, Some(&name)),
-            pool: self.node.clone(),
+        let named = |Prepared { spec, request, pool, name }| Device {
+            cdi_id: cdi_id(&spec, Some(&name)),
+            pool,
             name,
             request,
         };

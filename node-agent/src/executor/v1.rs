@@ -124,10 +124,11 @@ impl Api {
     pub async fn report_devices(
         &self,
         claim: &ClaimInfo,
+        pool: &str,
         devices: &[DeviceReport],
     ) -> Result<(), String> {
         let now = Time(jiff::Timestamp::now());
-        let devices: Vec<_> = devices.iter().map(|it| it.status(&self.node, now.clone())).collect();
+        let devices: Vec<_> = devices.iter().map(|it| it.status(pool, now.clone())).collect();
         let status = Patch::Apply(serde_json::json!({
             "apiVersion": ResourceClaim::api_version(&()),
             "kind": ResourceClaim::kind(&()),

@@ -337,7 +337,9 @@ impl Node {
             }
             Step::ProbeSlices => Event::SlicesProbed(Ok(self.v1.abilities)),
             Step::WriteSlices(writes) => Event::SlicesWritten(self.write_slices(writes)),
-            Step::ReportDevices { claim, devices } => self.report_devices(claim.uid, &devices),
+            Step::ReportDevices { claim, pool, devices } => {
+                self.report_devices(claim.uid, &pool, &devices)
+            }
             Step::PublishStatus { .. } | Step::CreateNodeState => {
                 Event::Published(Err("refused".into()))
             }

@@ -16,6 +16,8 @@ pub struct Server {
     pub keeps_device_status: bool,
     pub refuses_slices: bool,
     pub refuses_claims: bool,
+    /// The pool that the scheduler allocates from.
+    pub pool: &'static str,
     pub claims: BTreeMap<String, ResourceClaim>,
     pub slices: Vec<ResourceSlice>,
 }
@@ -27,6 +29,7 @@ impl Default for Server {
             keeps_device_status: true,
             refuses_slices: false,
             refuses_claims: false,
+            pool: "gpu.nvidia.com/n1",
             claims: BTreeMap::new(),
             slices: Vec::new(),
         }
@@ -40,7 +43,7 @@ impl Server {
 
     /// Each device serves the request that is named after its position.
     pub fn allocate(&mut self, uid: &str, devices: &[&str], config: Value) {
-        let result = |(position, device)| json!({"driver": "gpu.nvidia.com", "pool": "n1", "device": device, "request": format!("r{position}")});
+        let result = |(position, device)| json!({"driver": "gpu.nvidia.com", "pool": self.pool, "device": device, "request": format!("r{position}")});
         let results: Vec<_> = devices.iter().enumerate().map(result).collect();
         let status = json!({"allocation": {"devices": {"results": results, "config": config}}});
         let claim = json!({"metadata": info(uid), "spec": {}, "status": status});
@@ -98,11 +101,11 @@ impl Node {
         Ok(())
     }
 
-    pub fn report_devices(&mut self, uid: String, devices: &[DeviceReport]) -> Event {
+    pub fn report_devices(&mut self, uid: String, pool: &str, devices: &[DeviceReport]) -> Event {
         let status = self.v1.claims.get_mut(&uid).and_then(|claim| claim.status.as_mut());
         if let Some(status) = status.filter(|_| self.v1.keeps_device_status) {
             let now = Time(jiff::Timestamp::UNIX_EPOCH);
-            status.devices = Some(devices.iter().map(|it| it.status("n1", now.clone())).collect());
+            status.devices = Some(devices.iter().map(|it| it.status(pool, now.clone())).collect());
             self.show_claims();
         }
         Event::DevicesReported { uid, result: Ok(()) }

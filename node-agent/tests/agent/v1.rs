@@ -246,6 +246,41 @@ fn a_lost_checkpoint_costs_no_running_claim_its_device() {
 }
 
 #[test]
+fn no_device_is_on_offer_twice_while_the_pool_is_renamed_whatever_crashes() {
+    let steps = Node::with_crashes(Node::v1, |node, run| {
+        for slice in &mut node.v1.slices {
+            (slice.metadata.name, slice.spec.pool.name) = (Some("former".into()), "n1".into());
+        }
+        node.v1.pool = "n1";
+        node.v1.allocate("a", &[FIRST], json!([]));
+        node.restart();
+        node.run(4);
+        assert_eq!((node.v1.slices.len(), node.v1.devices().count()), (1, 0));
+        // The scheduler had picked this before it saw the pool empty.
+        node.grant("late", &[WHOLE]);
+        node.done.clear();
+        run(node);
+
+        assert!(node.v1.slices.iter().all(|it| it.spec.pool.name == "gpu.nvidia.com/n1"));
+        let names: Vec<_> = node.v1.devices().map(|it| &it.name).collect();
+        assert_eq!(names.len(), 4, "{names:?}");
+        assert!([FIRST, LOWER_HALF, ALL_SLICES, WHOLE].iter().all(|it| !node.lists(it)));
+        node.prepare("a").unwrap();
+        let Some(Step::Answer { result: Ok(devices), .. }) = node.done.last() else { panic!() };
+        let status = node.v1.claims["a"].status.clone().unwrap();
+        assert_eq!([&devices[0].pool, &status.devices.unwrap()[0].pool], ["n1"; 2]);
+
+        node.end("a");
+        node.end("late");
+        run(node);
+        node.run(30);
+        node.assert_nothing_is_left();
+        assert!(node.offers(ALL_SLICES) && node.offers(WHOLE));
+    });
+    assert!(steps > 10, "{steps}");
+}
+
+#[test]
 fn deleted_slices_come_back_the_same() {
     let mut node = Node::v1();
     let before = std::mem::take(&mut node.v1.slices);

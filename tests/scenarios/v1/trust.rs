@@ -47,6 +47,8 @@ async fn an_agent_is_kept_to_its_own_nodes_slices(world: &World) -> Result<()> {
     for foreign in [
         slice("new", v1::DRIVER, "other", "own"),
         slice("new", v1::DRIVER, "own", "other"),
+        slice("new", v1::DRIVER, "own", "gpu.nvidia.com/other"),
+        slice("new", v1::DRIVER, "own", "gpu.nvidia.com/own-2"),
         slice("new", FOREIGN, "own", "own"),
         everywhere,
     ] {
@@ -56,7 +58,8 @@ async fn an_agent_is_kept_to_its_own_nodes_slices(world: &World) -> Result<()> {
         world.delete(kind::SLICE, "new").await?;
     }
 
-    let own = slice("own", v1::DRIVER, "own", "own");
+    agent.create(slice("former", v1::DRIVER, "own", "own")).await?;
+    let own = slice("own", v1::DRIVER, "own", "gpu.nvidia.com/own");
     denied(unbound.create(own.clone()).await, "names no node")?;
     let mut own = agent.create(own).await?;
     own["spec"]["pool"]["generation"] = 2.into();
@@ -91,8 +94,11 @@ async fn an_agent_reports_only_its_own_devices_and_changes_nothing_else_of_a_cla
     const OWN_ONLY: &str = "the agent of node own may report only";
     const DEVICES_ONLY: &str = "nothing of a ResourceClaim but status.devices";
     let [agent, unbound] = agents(world).await?;
-    let (own, other, nic) =
-        (device(v1::DRIVER, "own"), device(v1::DRIVER, "other"), device(FOREIGN, "own"));
+    let (own, other, nic) = (
+        device(v1::DRIVER, "gpu.nvidia.com/own"),
+        device(v1::DRIVER, "gpu.nvidia.com/own-2"),
+        device(FOREIGN, "own"),
+    );
     for (claim, status) in
         [("here", allocation(&[&own, &nic])), ("there", allocation(&[&other])), ("free", json!({}))]
     {

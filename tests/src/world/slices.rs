@@ -90,7 +90,8 @@ impl World {
         };
         let results = items(&claim["status"]["allocation"]["devices"]["results"]);
         let results: Vec<_> = results.iter().filter(is_meant).collect();
-        let Some(node) = results.first().and_then(|result| result["pool"].as_str()) else {
+        let field = "/status/allocation/nodeSelector/nodeSelectorTerms/0/matchFields/0/values/0";
+        let Some(node) = results.first().and(claim.pointer(field)).and_then(Value::as_str) else {
             return Ok(None);
         };
         let published = self.published(node).await?;

@@ -130,6 +130,29 @@ fn whatever_befalls_a_gpu_its_allocated_devices_stay_and_nothing_that_overlaps_t
 }
 
 #[test]
+fn what_was_allocated_under_the_former_pool_name_leaves_just_what_its_counters_would() {
+    for (seed, model) in (0..).zip(mig_models().flat_map(|model| [model; 20])) {
+        let random = &mut StdRng::seed_from_u64(seed);
+        let mut offer = offer(&Spec::new().mig_gpus(2, model).gpus(1, model));
+        let mut before = Scheduler::new(pool(&offer, V1_34));
+        let names: Vec<_> = devices(&before.pool).map(|it| it.name.clone()).collect();
+        for _ in 0..6 {
+            let name = names.choose(random).unwrap();
+            before.first_fit(|device| device.name == *name);
+        }
+
+        offer.uncounted.extend(before.allocated.clone());
+        let after = Scheduler::new(pool(&offer, V1_34));
+
+        let free = |scheduler: &Scheduler| {
+            let free = devices(&scheduler.pool).filter(|it| scheduler.admits(it));
+            free.map(|it| it.name.clone()).collect::<std::collections::BTreeSet<_>>()
+        };
+        assert_eq!(free(&after), free(&before), "seed {seed}");
+    }
+}
+
+#[test]
 fn devices_that_were_allocated_as_the_slices_changed_free_nothing_and_overdraw_no_counter() {
     let held = Allocation::slice("GPU-n1-0", "1g.10gb", Placement { start: 0, size: 1 });
     for (allocated, lingering, next) in [

@@ -66,7 +66,9 @@ fn eight_a100s_need_two_slices_on_1_34() {
 
 #[test]
 fn a_device_has_the_names_and_attributes_of_nvidias_driver() {
-    let pool = pool(&offer(&Spec::new().gpus(1, models::T4).mig_gpus(1, models::A30)), V1_34);
+    let mut offer = offer(&Spec::new().gpus(1, models::T4).mig_gpus(1, models::A30));
+    (0..2).for_each(|index| gpu(&mut offer, index).numa_node = Some(index as u32));
+    let pool = pool(&offer, V1_34);
     let find = |name| devices(&pool).find(|it| it.name == name).unwrap();
     let (whole, slice) = (find("gpu-0"), find("gpu-1-mig-2g12gb-me-6-2"));
     let values = |device, names: [&str; 3]| names.map(|name| attribute(device, name).unwrap());
@@ -77,6 +79,10 @@ fn a_device_has_the_names_and_attributes_of_nvidias_driver() {
         (attribute(slice, "cudaComputeCapability"), attribute(slice, "uuid")),
         (Some("8.0.0"), None)
     );
+    for name in ["numaNode", "resource.kubernetes.io/numaNode"] {
+        let node = |device: &Device| device.attributes.as_ref().unwrap()[name].int;
+        assert_eq!([whole, slice].map(node), [Some(0), Some(1)], "{name}");
+    }
     let capacity = |name| &slice.capacity.as_ref().unwrap()[name].value.0;
     assert_eq!(["memory", "multiprocessors", "ofaEngines"].map(capacity), ["11968Mi", "28", "1"]);
 }
@@ -140,11 +146,16 @@ fn what_the_server_adds_or_respells_is_no_change() {
 }
 
 #[test]
-fn the_longest_node_name_still_gives_valid_and_distinct_slice_names() {
-    let name =
-        |last| slices(&("n".repeat(252) + last), &a100s(1), V1_34, &[]).remove(0).metadata.name;
-    assert!(name("a").unwrap().len() <= 253);
-    assert_ne!(name("a"), name("b"));
+fn the_longest_node_name_still_gives_valid_and_distinct_slice_and_pool_names() {
+    for length in [200, 201, 238, 239, 253] {
+        let names = |last| {
+            let slice = slices(&("n".repeat(length - 1) + last), &a100s(1), V1_34, &[]).remove(0);
+            [slice.metadata.name.unwrap(), slice.spec.pool.name]
+        };
+        for (one, other) in names("a").iter().zip(&names("b")) {
+            assert!(one.len() <= 253 && one != other && one.contains("gpu.nvidia.com"), "{one}");
+        }
+    }
 }
 
 #[test]

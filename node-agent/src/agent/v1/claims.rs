@@ -100,7 +100,8 @@ impl Agent {
             let is_news = !is_known && reporting.sent.as_ref() != Some(&devices);
             if is_news && !reporting.is_writing && turn.reached(reporting.retry.at) {
                 (reporting.sent, reporting.is_writing) = (Some(devices.clone()), true);
-                turn.start(Step::ReportDevices { claim: granted.claim.clone(), devices });
+                let (claim, pool) = (granted.claim.clone(), granted.pool.clone());
+                turn.start(Step::ReportDevices { claim, pool, devices });
             }
         }
     }

@@ -1,10 +1,11 @@
 //! Keeps the node's ResourceSlices in step with its status, whoever deletes or changes them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpu_dra_crds::{Allocation, Failure, NodeAllocationStateStatus};
-use gpu_dra_v1::{Abilities, Counters, Offer, Write, slices, writes};
+use gpu_dra_v1::names::pool_name;
+use gpu_dra_v1::{Abilities, Counters, Offer, Write, emptied_former_pool, slices, writes};
 use k8s_openapi::api::resource::v1::ResourceSlice;
 
 use crate::agent::gpus::failure;
@@ -15,6 +16,9 @@ use crate::{Agent, Now, Step};
 const ECHO_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long the scheduler may go on allocating from slices that have been replaced.
 const SCHEDULER_LAG: Duration = Duration::from_secs(1);
+/// How long the former pool stays empty before the present one appears. Allocations that the
+/// scheduler made from it meanwhile reach the claims, and are then left out.
+const RENAME_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default)]
 pub(in crate::agent) struct Pool {
@@ -37,6 +41,8 @@ struct Plan {
     offer: Offer,
     wanted: Vec<ResourceSlice>,
     writes: Vec<Write>,
+    /// The writes put the present pool in the place of the emptied former one.
+    is_rename: bool,
 }
 
 impl Pool {
@@ -114,7 +120,7 @@ impl Agent {
                 self.report.touch(turn.now);
             }
             pool.is_settled = turn.reached(pool.written_at + SCHEDULER_LAG);
-        } else {
+        } else if !plan.is_rename || turn.reached(pool.written_at + RENAME_PAUSE) {
             (pool.is_busy, pool.awaited) = (true, Some(plan.wanted.clone()));
             turn.start(Step::WriteSlices(plan.writes.clone()));
         }
@@ -137,16 +143,22 @@ impl Agent {
         else {
             return;
         };
-        let held = granted.values().flat_map(|claim| claim.held_devices());
-        let (allocated, lingering): (BTreeSet<_>, _) =
-            (held.map(String::from).collect(), self.lingering());
+        let (node, pool) = (&self.config.node, pool_name(&self.config.node));
+        let held = |is_counted| {
+            let claims = granted.values().filter(|claim| (claim.pool == pool) == is_counted);
+            claims.flat_map(|claim| claim.held_devices()).map(String::from).collect()
+        };
+        let (allocated, uncounted, lingering) = (held(true), held(false), self.lingering());
         let is_current = |Plan { offer, .. }: &Plan| {
-            (&offer.status, &offer.allocated, &offer.lingering) == (status, &allocated, &lingering)
+            (&offer.status, &offer.allocated, &offer.uncounted, &offer.lingering)
+                == (status, &allocated, &uncounted, &lingering)
         };
         if !self.pool.plan.as_ref().is_some_and(is_current) {
-            let offer = Offer { status: status.clone(), allocated, lingering };
-            let wanted = slices(&self.config.node, &offer, abilities, seen);
-            self.pool.plan = Some(Plan { writes: writes(&wanted, seen), offer, wanted });
+            let offer = Offer { status: status.clone(), allocated, uncounted, lingering };
+            let emptied = emptied_former_pool(node, seen);
+            let is_rename = emptied.is_none() && seen.iter().any(|it| it.spec.pool.name == *node);
+            let wanted = emptied.unwrap_or_else(|| slices(node, &offer, abilities, seen));
+            self.pool.plan = Some(Plan { writes: writes(&wanted, seen), offer, wanted, is_rename });
         }
     }
 
