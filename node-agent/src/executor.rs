@@ -192,6 +192,7 @@ impl Executor {
             decision.steps.into_iter().for_each(|step| self.start(step));
             wake_at = decision.wake_at.map(|elapsed| started + elapsed);
             self.metrics.set_ready(agent.readiness());
+            self.calls.set_health(agent.device_health());
         }
     }
 

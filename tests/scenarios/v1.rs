@@ -2,6 +2,7 @@
 
 mod controller;
 mod convert;
+mod health;
 mod install;
 mod manifests;
 mod plugin;
@@ -21,6 +22,7 @@ pub fn scenarios() -> Vec<Scenario> {
     topic("convert", convert::scenarios());
     topic("recovery", recovery::scenarios());
     topic("slices", slices::scenarios());
+    topic("health", health::scenarios());
     topic("pools", pools::scenarios());
     topic("plugin", plugin::scenarios());
     topic("install", install::scenarios());

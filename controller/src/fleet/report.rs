@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpu_dra_crds::names::{
-    CORDONED_REASON, MODE_CHANGED_REASON, OCCUPIED_REASON, READY, RECONFIGURING_REASON,
-};
+use gpu_dra_crds::names::{MODE_CHANGED_REASON, OCCUPIED_REASON, READY};
 use gpu_dra_crds::planning::{Card, Geometries};
 use gpu_dra_crds::{Allocation, Failure, NodeAllocationStateStatus, Unavailable};
 use gpu_dra_planner::Gpu;
@@ -44,9 +42,7 @@ impl Report {
     pub fn trouble(&self, node: &str, uid: &str, devices: &Allocation) -> Option<Notice> {
         let mut used =
             self.cards.iter().filter(|card| devices.gpu_uuids().any(|it| it == card.facts.uuid));
-        let is_fault = |it: &&Unavailable| {
-            ![CORDONED_REASON, RECONFIGURING_REASON].contains(&it.reason.as_str())
-        };
+        let is_fault = |it: &&Unavailable| it.is_fault();
         if let Some((gpu, fault)) =
             used.find_map(|card| Some((&card.facts, card.unavailable.as_ref().filter(is_fault)?)))
         {

@@ -62,6 +62,18 @@ impl Client {
         Ok(response.await?.into_inner())
     }
 
+    #[cfg(test)]
+    pub(crate) async fn watch(
+        &self,
+        method: &'static str,
+    ) -> Result<tonic::Streaming<wire::HealthReport>, Status> {
+        let mut grpc = tonic::client::Grpc::new(self.0.clone());
+        grpc.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
+        let path = PathAndQuery::from_static(method);
+        let response = grpc.server_streaming(tonic::Request::new(()), path, ProstCodec::default());
+        Ok(response.await?.into_inner())
+    }
+
     async fn batch<R: Message + Default, T>(
         &self,
         method: &'static str,

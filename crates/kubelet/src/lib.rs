@@ -6,12 +6,14 @@
 mod authority;
 #[cfg(any(test, feature = "test-client"))]
 pub mod client;
+mod health;
 mod plugin;
 mod services;
 #[cfg(test)]
 mod tests;
 mod wire;
 
+pub use health::DeviceHealth;
 pub use plugin::{Plugin, SocketError};
 
 /// A ResourceClaim as the kubelet names it.
@@ -50,4 +52,7 @@ pub trait Driver: Send + Sync + 'static {
 
     /// Says that no pod on this node uses the claim any more.
     fn unprepare(&self, claim: Claim) -> impl Future<Output = Result<(), String>> + Send;
+
+    /// The health of all devices that pods have, for the pods' status.
+    fn health(&self) -> tokio::sync::watch::Receiver<Vec<DeviceHealth>>;
 }

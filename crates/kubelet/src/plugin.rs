@@ -44,7 +44,12 @@ impl Plugin {
 
     /// For `resource.k8s.io/v1`. A kubelet may be older than its control plane, and know only the beta.
     pub fn v1(kubelet_root: &Path, driver_name: &str) -> Self {
-        let versions = &["v1.DRAPlugin", "v1beta1.DRAPlugin"];
+        let versions = &[
+            "v1.DRAPlugin",
+            "v1beta1.DRAPlugin",
+            "v1.DRAResourceHealth",
+            "v1alpha1.DRAResourceHealth",
+        ];
         Self { versions, ..Self::new(kubelet_root, driver_name) }
     }
 

@@ -13,6 +13,7 @@ use tonic::codegen::{BoxFuture, Service};
 use tonic::server::{Grpc, UnaryService};
 use tonic_prost::ProstCodec;
 
+use crate::health::HealthService;
 use crate::{Claim, Device, Driver, wire};
 
 /// Every service. Both sockets answer all of them; the kubelet knows which to ask where.
@@ -67,6 +68,10 @@ impl<D: Driver> Services<D> {
                     wire::Unprepared { error: error.map(never_empty).unwrap_or_default() }
                 };
                 unary(request, |batch| for_each_claim(batch, unprepare)).await
+            }
+            wire::WATCH_HEALTH_V1 | wire::WATCH_HEALTH_ALPHA => {
+                let service = HealthService(driver.health());
+                Grpc::new(ProstCodec::default()).server_streaming(service, request).await
             }
             // Among these is 1.30's NodeListAndWatchResources, which only this code stops.
             _ => Status::unimplemented("").into_http(),

@@ -3,19 +3,19 @@ use std::time::Duration;
 use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::sync::Barrier;
+use tokio::sync::{Barrier, watch};
 use tokio::task::JoinHandle;
 use tonic::Code;
 
 use crate::authority::Frames;
 use crate::client::Client;
-use crate::{Claim, Device, Driver, Plugin, SocketError, wire};
+use crate::{Claim, Device, DeviceHealth, Driver, Plugin, SocketError, wire};
 
 const DEADLINE: Duration = Duration::from_secs(60);
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 /// Fails claims named `bad` with their handle as the message; those named `pair` wait for each other.
-struct Echo(Barrier);
+struct Echo(Barrier, watch::Sender<Vec<DeviceHealth>>);
 
 impl Driver for Echo {
     async fn prepare(&self, claim: Claim) -> Result<Vec<Device>, String> {
@@ -30,12 +30,17 @@ impl Driver for Echo {
         }
         if claim.name == "bad" { Err(claim.handle) } else { Ok(()) }
     }
+
+    fn health(&self) -> watch::Receiver<Vec<DeviceHealth>> {
+        self.1.subscribe()
+    }
 }
 
 struct Served {
     plugin: Plugin,
     client: Client,
     task: JoinHandle<SocketError>,
+    health: watch::Sender<Vec<DeviceHealth>>,
     _root: tempfile::TempDir,
 }
 
@@ -46,8 +51,10 @@ async fn serve() -> Served {
     std::fs::create_dir_all(plugin.directory()).unwrap();
     drop(std::os::unix::net::UnixListener::bind(plugin.node_socket()).unwrap());
     let served = plugin.clone();
-    let task = tokio::spawn(async move { served.serve(Echo(Barrier::new(2))).await });
-    Served { client: connect(&plugin).await, plugin, task, _root: root }
+    let health = watch::Sender::default();
+    let driver = Echo(Barrier::new(2), health.clone());
+    let task = tokio::spawn(async move { served.serve(driver).await });
+    Served { client: connect(&plugin).await, plugin, task, health, _root: root }
 }
 
 async fn connect(plugin: &Plugin) -> Client {
@@ -92,6 +99,34 @@ async fn one_claims_failure_does_not_fail_the_others_in_its_batch() {
     assert_eq!(prepared["b"], Err("no such GPU".into()));
     assert_eq!((&unprepared["a"], &unprepared["b"]), (&Ok(()), &Err("no such GPU".into())));
     assert!(prepared["c"].is_err() && unprepared["c"].is_err(), "an empty error means success");
+}
+
+#[tokio::test]
+async fn each_advertised_health_service_tells_the_present_health_and_then_each_change() {
+    let served = serve().await;
+    let plugin = Plugin::v1(&served._root.path().join("v1"), "gpu.example.com");
+    let (serving, driver) = (plugin.clone(), Echo(Barrier::new(2), served.health.clone()));
+    tokio::spawn(async move { serving.serve(driver).await });
+    let client = connect(&plugin).await;
+    let registration = Client::dial(&plugin.registration_socket()).await.unwrap();
+    let info: wire::PluginInfo = registration.call(wire::GET_INFO, ()).await.unwrap();
+
+    for method in [wire::WATCH_HEALTH_V1, wire::WATCH_HEALTH_ALPHA] {
+        assert!(info.supported_versions.iter().any(|it| method.starts_with(&format!("/{it}/"))));
+        served.health.send_replace(Vec::new());
+        let mut reports = client.watch(method).await.unwrap();
+        assert!(reports.message().await.unwrap().unwrap().devices.is_empty());
+        for (is_healthy, code) in [(Some(true), 1), (Some(false), 2), (None, 0)] {
+            let [pool, name, message] = ["p", "d", "why"].map(String::from);
+            served.health.send_replace(vec![DeviceHealth { pool, name, is_healthy, message }]);
+            let told = reports.message().await.unwrap().unwrap().devices.remove(0);
+            let id = told.device.unwrap();
+            assert_eq!(
+                (&*id.pool, &*id.name, told.health, &*told.message),
+                ("p", "d", code, "why")
+            );
+        }
+    }
 }
 
 #[tokio::test]

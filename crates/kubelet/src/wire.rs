@@ -17,6 +17,9 @@ pub const PREPARE_BETA: &str =
     "/k8s.io.kubelet.pkg.apis.dra.v1beta1.DRAPlugin/NodePrepareResources";
 pub const UNPREPARE_BETA: &str =
     "/k8s.io.kubelet.pkg.apis.dra.v1beta1.DRAPlugin/NodeUnprepareResources";
+/// Kubelets from 1.34 with the gate ResourceHealthStatus: a stream of every device's health.
+pub const WATCH_HEALTH_ALPHA: &str = "/v1alpha1.DRAResourceHealth/NodeWatchResources";
+pub const WATCH_HEALTH_V1: &str = "/v1.DRAResourceHealth/NodeWatchResources";
 
 #[derive(Clone, Message)]
 pub struct PluginInfo {
@@ -121,4 +124,31 @@ pub struct Entry {
     /// The encoded result. `Some` is written even when it is empty.
     #[prost(bytes = "vec", optional, tag = "2")]
     pub result: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Message)]
+pub struct HealthReport {
+    #[prost(message, repeated, tag = "1")]
+    pub devices: Vec<DeviceHealth>,
+}
+
+#[derive(Clone, Message)]
+pub struct DeviceHealth {
+    #[prost(message, optional, tag = "1")]
+    pub device: Option<DeviceId>,
+    /// 0 is unknown, 1 healthy and 2 unhealthy.
+    #[prost(int32, tag = "2")]
+    pub health: i32,
+    #[prost(int64, tag = "3")]
+    pub unix_seconds: i64,
+    #[prost(string, tag = "5")]
+    pub message: String,
+}
+
+#[derive(Clone, Message)]
+pub struct DeviceId {
+    #[prost(string, tag = "1")]
+    pub pool: String,
+    #[prost(string, tag = "2")]
+    pub name: String,
 }

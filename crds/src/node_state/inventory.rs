@@ -211,6 +211,14 @@ impl Instance {
     }
 }
 
+impl Unavailable {
+    /// Whether something is wrong with the GPU. Otherwise it was only asked to take no new claims.
+    pub fn is_fault(&self) -> bool {
+        ![crate::names::CORDONED_REASON, crate::names::RECONFIGURING_REASON]
+            .contains(&&*self.reason)
+    }
+}
+
 impl From<AllocatableGpu> for AllocatableDevice {
     fn from(gpu: AllocatableGpu) -> Self {
         Self { gpu: Some(gpu), mig: None }

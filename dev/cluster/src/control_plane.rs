@@ -44,7 +44,8 @@ pub(crate) fn dra_gates(version: Version, default_gates: bool) -> &'static str {
     if version.has_classic_dra() {
         "--feature-gates=DynamicResourceAllocation=true"
     } else if version.has_v1_dra() && !default_gates {
-        "--feature-gates=DRAPartitionableDevices=true,DRAExtendedResource=true,DRADeviceTaints=true"
+        "--feature-gates=DRAPartitionableDevices=true,DRAExtendedResource=true,DRADeviceTaints=true,\
+         ResourceHealthStatus=true"
     } else {
         "--feature-gates="
     }

@@ -8,6 +8,7 @@ mod names;
 mod pool;
 
 use gpu_dra_crds::FrontDoor;
+use gpu_dra_v1::{Healths, healths};
 
 use super::Agent;
 
@@ -15,6 +16,12 @@ pub(super) use claims::Claims;
 pub(super) use pool::Pool;
 
 impl Agent {
+    /// For the kubelet. It is empty until the GPUs and the claims are known.
+    pub fn device_health(&self) -> Healths {
+        let known = self.report.composed().zip(self.claims.granted.as_ref());
+        known.map(|(status, claims)| healths(status, claims.values())).unwrap_or_default()
+    }
+
     pub(super) fn is_v1(&self) -> bool {
         self.config.front_door == Some(FrontDoor::V1)
     }

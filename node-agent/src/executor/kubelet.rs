@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use gpu_dra_agent::{Event, Prepared, decode_handle};
 use gpu_dra_crds::ClaimInfo;
-use gpu_dra_kubelet::{Claim, Device, Driver, Plugin};
-use tokio::sync::oneshot;
+use gpu_dra_kubelet::{Claim, Device, DeviceHealth, Driver, Plugin};
+use gpu_dra_v1::{Health, Healths};
+use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep};
 use tracing::{error, info, warn};
 
@@ -26,6 +27,7 @@ pub struct Calls {
     events: Events,
     metrics: Metrics,
     open: Arc<Mutex<Open>>,
+    health: watch::Sender<Vec<DeviceHealth>>,
 }
 
 #[derive(Default)]
@@ -36,7 +38,7 @@ struct Open {
 
 impl Calls {
     pub fn new(events: Events, metrics: Metrics) -> Self {
-        Self { events, metrics, open: Arc::default() }
+        Self { events, metrics, open: Arc::default(), health: watch::Sender::default() }
     }
 
     pub async fn serve(self, plugin: Plugin) {
@@ -51,6 +53,21 @@ impl Calls {
         if let Some(reply) = self.open().replies.remove(&call) {
             // The kubelet may have given up.
             let _ = reply.send(result);
+        }
+    }
+
+    pub fn set_health(&self, devices: Healths) {
+        let for_kubelet = |((pool, name), health)| {
+            let (is_healthy, message) = match health {
+                Health::Healthy => (Some(true), String::new()),
+                Health::Unknown(cause) => (None, cause),
+                Health::Unhealthy(cause) => (Some(false), cause),
+            };
+            DeviceHealth { pool, name, is_healthy, message }
+        };
+        let devices: Vec<_> = devices.into_iter().map(for_kubelet).collect();
+        if *self.health.borrow() != devices {
+            self.health.send_replace(devices);
         }
     }
 
@@ -115,5 +132,9 @@ impl Driver for Calls {
         info!(namespace, name, uid, "unprepared");
         let _ = self.events.send(Event::Unprepare { uid });
         Ok(())
+    }
+
+    fn health(&self) -> watch::Receiver<Vec<DeviceHealth>> {
+        self.health.subscribe()
     }
 }

@@ -15,7 +15,7 @@ use gpu_dra_sharing::Settings;
 
 pub struct Node {
     pub config: Config,
-    agent: Agent,
+    pub agent: Agent,
     elapsed: Duration,
     queue: VecDeque<Step>,
     /// Every step that was carried out.

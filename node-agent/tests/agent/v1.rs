@@ -2,9 +2,9 @@
 
 use gpu_dra_agent::{Event, ExistingMig, GpuStep, Step};
 use gpu_dra_crds::AllocatedClaim;
-use gpu_dra_nvml::ErrorKind;
+use gpu_dra_nvml::{ErrorKind, EventKind};
 use gpu_dra_sharing::Settings;
-use gpu_dra_v1::{Counters, Granted};
+use gpu_dra_v1::{Counters, Granted, Health};
 use serde_json::{Value, json};
 
 use crate::model::{Node, info, slice};
@@ -37,6 +37,11 @@ impl Node {
     fn end(&mut self, uid: &str) {
         self.observe(Event::Unprepare { uid: uid.into() });
         self.revoke(uid);
+    }
+
+    fn health(&mut self, device: &str) -> Health {
+        self.run(15);
+        self.agent.device_health()[&(self.v1.pool.into(), device.into())].clone()
     }
 
     fn reason(&self, condition: &str) -> &str {
@@ -205,6 +210,34 @@ fn a_lost_gpu_keeps_only_its_allocated_devices_and_those_are_tainted() {
         assert!(node.offers(WHOLE) && !node.offers(FIRST));
         node.restart();
     }
+}
+
+#[test]
+fn a_device_is_unhealthy_for_a_fault_of_its_own_gpu_or_claim_and_for_nothing_else() {
+    let is_unhealthy =
+        |health, cause| matches!(health, Health::Unhealthy(it) if it.contains(cause));
+    let mut node = Node::v1();
+    node.grant("a", &[FIRST]);
+    node.grant("b", &[WHOLE]);
+    node.prepare("b").unwrap();
+    node.edit_settings(|it| it.cordoned = ["GPU-0".into()].into());
+    node.grant("rival", &[WHOLE]);
+    assert_eq!([node.health(FIRST), node.health(WHOLE)], [Health::Healthy, Health::Healthy]);
+    assert_eq!(node.failure("rival"), Some("HeldByAnotherClaim"));
+
+    node.observe(Event::Fault { uuid: "GPU-0".into(), kind: EventKind::Xid(74) });
+    assert!(is_unhealthy(node.health(FIRST), "XID 74") && node.health(WHOLE) == Health::Healthy);
+    node.restart();
+    assert!(is_unhealthy(node.health(FIRST), "XID 74"));
+
+    node.gpus[1].mig_enabled = Some(true);
+    assert!(is_unhealthy(node.health(WHOLE), "MIG mode of GPU-1 is on now"));
+    node.grant("c", &["gpu-5"]);
+    assert!(is_unhealthy(node.health("gpu-5"), "no longer has gpu-5"));
+
+    node.settings.paused = true;
+    node.restart();
+    assert!(matches!(node.health(WHOLE), Health::Unknown(it) if it.contains("let go of")));
 }
 
 #[test]
