@@ -5,6 +5,7 @@ mod facts;
 mod gates;
 mod installation;
 mod nodes;
+mod scheduler;
 #[cfg(test)]
 mod tests;
 
@@ -95,6 +96,7 @@ impl Report {
         let checks = [
             ("api", Some(installation::api(facts))),
             ("feature-gates", gates.map(|gates| gates::check(facts, gates))),
+            ("scheduler", scheduler::check(facts)),
             ("crds", Some(installation::definitions(facts))),
             ("class", class),
             ("controller", door.map(|_| installation::controller(facts))),

@@ -10,6 +10,9 @@ use gpu_dra_crds::classic::{ResourceClaim, ResourceClass};
 use gpu_dra_crds::names::{DRIVER, LEASE};
 use gpu_dra_crds::{ClaimInfo, DeviceClassParameters, FrontDoor, NodeAllocationState, Shallow};
 use gpu_dra_v1::Granted;
+use k8s_openapi::api::admissionregistration::v1::{
+    ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
+};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::resource::v1::{self, DeviceClass, ResourceSlice};
@@ -18,6 +21,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::scheduler::{GUARD, asks_for_all_slices};
 use crate::connect::{self, answered, list};
 use crate::daemons::{self, AGENT, CONTROLLER, Daemon};
 
@@ -57,6 +61,10 @@ pub struct Facts {
     pub nodes: Known<Vec<Node>>,
     pub states: Known<Vec<NodeAllocationState>>,
     pub claims: Known<Vec<Allocated>>,
+    /// Those that are not allocated yet, as namespace/name.
+    pub claims_for_all_slices: Vec<String>,
+    /// Whether [`GUARD`] is installed.
+    pub is_guarded: Known<bool>,
 }
 
 /// A claim that has devices of ours.
@@ -76,9 +84,10 @@ impl Facts {
         let is_v1 = door == Ok(Some(FrontDoor::V1));
         let states = connect::node_states(client).await.map_err(|error| format!("{error:#}"));
         let programs = [CONTROLLER, AGENT, SCHEDULER, CONTROLLER_MANAGER];
+        let mut claims_for_all_slices = Vec::new();
         // These are read right after the ledgers, so that few of them change in between.
         let (claims, slices) = if is_v1 {
-            tokio::join!(v1_claims(client), slices(client))
+            tokio::join!(v1_claims(client, &mut claims_for_all_slices), slices(client))
         } else {
             (classic_claims(client).await, none())
         };
@@ -108,11 +117,21 @@ impl Facts {
             nodes: all(client).await,
             states,
             claims,
+            claims_for_all_slices,
+            is_guarded: if is_v1 {
+                known("admission policies", is_guarded(client).await)
+            } else {
+                Ok(false)
+            },
         })
     }
 
     pub fn minor(&self) -> Option<u32> {
         self.kubernetes.split('.').nth(1)?.parse().ok()
+    }
+
+    pub fn patch(&self) -> Option<u32> {
+        self.kubernetes.split(['.', '-', '+']).nth(2)?.parse().ok()
     }
 
     pub fn api_server_gate(&self, name: &str) -> Option<bool> {
@@ -134,18 +153,23 @@ async fn classic_claims(client: &Client) -> Known<Vec<Allocated>> {
     Ok(all(client).await?.iter().filter_map(allocated).collect())
 }
 
-async fn v1_claims(client: &Client) -> Known<Vec<Allocated>> {
+async fn v1_claims(client: &Client, for_all_slices: &mut Vec<String>) -> Known<Vec<Allocated>> {
     let allocated = |granted: Granted| {
         let devices: Vec<_> =
             granted.held_devices().map(|name| (granted.pool.clone(), name.into())).collect();
         (!devices.is_empty()).then_some(Allocated { claim: granted.claim, devices })
     };
-    Ok(all::<Shallow<v1::ResourceClaim>>(client)
-        .await?
-        .iter()
-        .filter_map(|claim| Granted::of(&claim.0))
-        .filter_map(allocated)
-        .collect())
+    let claims = all::<Shallow<v1::ResourceClaim>>(client).await?;
+    let claims = || claims.iter().map(|claim| &claim.0);
+    let name = |it: &v1::ResourceClaim| Some(format!("{}/{}", it.namespace()?, it.name_any()));
+    for_all_slices.extend(claims().filter(|it| asks_for_all_slices(it)).filter_map(name));
+    Ok(claims().filter_map(Granted::of).filter_map(allocated).collect())
+}
+
+async fn is_guarded(client: &Client) -> kube::Result<bool> {
+    let policy = Api::<ValidatingAdmissionPolicy>::all(client.clone());
+    let binding = Api::<ValidatingAdmissionPolicyBinding>::all(client.clone());
+    Ok(policy.get_opt(GUARD).await?.is_some() && binding.get_opt(GUARD).await?.is_some())
 }
 
 async fn slices(client: &Client) -> Known<Vec<ResourceSlice>> {

@@ -8,7 +8,7 @@ use crate::output::some_of;
 
 pub const EXTENDED_RESOURCE: &str = "DRAExtendedResource";
 const TAINTS: &str = "DRADeviceTaints";
-const PARTITIONABLE: &str = "DRAPartitionableDevices";
+pub const PARTITIONABLE: &str = "DRAPartitionableDevices";
 /// The first minor version of Kubernetes that has the gates of `resource.k8s.io/v1` on by default.
 const ON_BY_DEFAULT: u32 = 36;
 

@@ -65,6 +65,8 @@ fn healthy() -> Facts {
         )]),
         states: Ok(vec![parse(state)]),
         claims: Ok(vec![claim]),
+        claims_for_all_slices: Vec::new(),
+        is_guarded: Ok(false),
     }
 }
 
@@ -202,9 +204,9 @@ ok       ledgers        ledgers, claims and hardware agree (1 allocated)
 ";
     assert_eq!(Report::of(&healthy_v1()).text(Style::default()), expected);
     let kubelet_gates = [("n1".into(), Some([].into()))].into();
-    let mut later = Facts { kubernetes: "v1.36.0".into(), kubelet_gates, ..healthy_v1() };
+    let mut later = Facts { kubernetes: "v1.36.2".into(), kubelet_gates, ..healthy_v1() };
     scheduler(&mut later).clear();
-    assert_eq!(Report::of(&later).text(Style::default()), expected.replace("1.34.3", "1.36.0"));
+    assert_eq!(Report::of(&later).text(Style::default()), expected.replace("1.34.3", "1.36.2"));
 }
 
 #[test]
@@ -223,6 +225,46 @@ fn a_pool_that_is_named_after_its_node_and_the_claims_on_it_are_no_fault() {
     assert!(is_quiet(&facts), "after it");
 }
 
+#[test]
+fn only_a_scheduler_that_all_slices_crash_needs_the_guard() {
+    let verdict = |version: &str, is_guarded, has_counters| {
+        let mut facts =
+            Facts { kubernetes: version.into(), is_guarded: Ok(is_guarded), ..healthy_v1() };
+        facts.api_server_gates.insert(gates::PARTITIONABLE.into(), has_counters);
+        scheduler::check(&facts).map(|findings| findings.unwrap()[0].result)
+    };
+    for version in ["v1.35.0", "v1.35.5-gke.100", "v1.36.0-eks-1", "v1.36.1+k3s1"] {
+        assert_eq!(verdict(version, false, true), Some(Verdict::Failed), "{version}");
+        assert_eq!(
+            [verdict(version, true, true), verdict(version, false, false)],
+            [Some(Verdict::Ok); 2]
+        );
+    }
+    for version in ["v1.34.9", "v1.35.6-gke.100", "v1.35.10", "v1.36.2", "v1.37.0", "odd"] {
+        assert_eq!(verdict(version, false, true), None, "{version}");
+    }
+}
+
+#[test]
+fn a_claim_endangers_the_scheduler_while_it_waits_for_all_of_a_class_of_slices() {
+    let asks = |request: &Value, status| {
+        let claim = json!({"spec": {"devices": {"requests": [request]}}, "status": status});
+        scheduler::asks_for_all_slices(&parse(claim))
+    };
+    for (class, mode, expected) in [
+        ("mig.nvidia.com", "All", true),
+        ("1g.5gb.mig.nvidia.com", "All", true),
+        ("mig.nvidia.com", "ExactCount", false),
+        ("gpu.nvidia.com", "All", false),
+    ] {
+        let body = json!({"deviceClassName": class, "allocationMode": mode});
+        for request in [json!({"exactly": body}), json!({"firstAvailable": [body]})] {
+            assert_eq!(asks(&request, json!({})), expected, "{request}");
+            assert!(!asks(&request, json!({"allocation": {}})), "{request}");
+        }
+    }
+}
+
 #[rustfmt::skip]
 const V1_FAULTS: &[Case] = &[
     (|it| it.door = Ok(None), Verdict::Failed, "api", "--runtime-config=resource.k8s.io/v1=true"),
@@ -234,6 +276,13 @@ const V1_FAULTS: &[Case] = &[
     (|it| first(&mut it.device_classes).spec.extended_resource_name = None, Verdict::Warning, "class", "for nvidia.com/gpu"),
     (|it| drop(it.device_classes.as_mut().unwrap().pop()), Verdict::Warning, "class", "for nvidia.com/mig-1g.5gb"),
     (|it| it.leaders = Ok([].into()), Verdict::Failed, "controller", "no wait is explained"),
+    (|it| it.kubernetes = "v1.35.0".into(), Verdict::Failed, "scheduler", "anyone may ask for it -> run `helm upgrade`"),
+    (|it| (it.kubernetes, it.is_guarded) = ("v1.35.0".into(), Err("forbidden".into())), Verdict::Unknown, "scheduler", "forbidden"),
+    (
+        |it| (it.kubernetes, it.is_guarded, it.claims_for_all_slices) = ("v1.36.1".into(), Ok(true), vec!["ml/old".into()]),
+        Verdict::Failed, "scheduler", "all MIG slices: ml/old -> delete",
+    ),
+    (|it| it.is_guarded = Ok(true), Verdict::Warning, "scheduler", "v1.34.3 can serve -> once the scheduler"),
     (|it| it.slices = Ok(Vec::new()), Verdict::Failed, "slices", "n1 has no ResourceSlice"),
     (|it| it.slices = Err("forbidden".into()), Verdict::Unknown, "slices", "forbidden"),
     (|it| first(&mut it.slices).spec.pool.name = "n2".into(), Verdict::Failed, "slices", "pool n2 of driver gpu.nvidia.com"),

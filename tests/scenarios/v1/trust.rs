@@ -1,8 +1,9 @@
-//! What the daemons' accounts may not do on `resource.k8s.io/v1`.
+//! What the daemons' accounts, and tenants, may not do on `resource.k8s.io/v1`.
 
 use dev_cluster::Objects;
-use gpu_dra_e2e::{build, prelude::*};
+use gpu_dra_e2e::{build, manifests, prelude::*};
 
+use crate::plugin::assert_says;
 use crate::trust::{AGENT, CONTROLLER, SECRET, forbidden, log_in};
 
 const FOREIGN: &str = "nic.example.com";
@@ -13,6 +14,7 @@ pub fn scenarios() -> Vec<Scenario> {
         an_agent_reports_only_its_own_devices_and_changes_nothing_else_of_a_claim,
         the_controller_cannot_allocate_or_publish,
         the_controller_is_kept_to_its_own_classes,
+        the_guard_refuses_all_of_a_class_that_may_have_slices_and_nothing_else,
     ]
 }
 
@@ -177,4 +179,57 @@ async fn the_controller_is_kept_to_its_own_classes(world: &World) -> Result<()> 
     denied(controller.create(class("nvidia.com/gpu")).await, "begins with nvidia.com/mig-")?;
     controller.create(class("nvidia.com/mig-1g.10gb")).await?;
     controller.delete(kind::DEVICE_CLASS, "made").await
+}
+
+async fn the_guard_refuses_all_of_a_class_that_may_have_slices_and_nothing_else(
+    world: &World,
+) -> Result<()> {
+    const CRASHES: &str = "crashes the scheduler";
+    world.spoil_cluster();
+    let ours = |test: &str| format!("device.driver == '{}' && {}", v1::DRIVER, v1::attribute(test));
+    for (name, expression) in [
+        ("nic", format!("device.driver == '{FOREIGN}'")),
+        ("large-gpus", ours("type == 'gpu'")),
+        ("ampere", ours("architecture == 'Ampere'")),
+        ("either", ours("type == 'gpu' || true")),
+        ("anything", "true".into()),
+    ] {
+        let spec = json!({"selectors": [{"cel": {"expression": expression}}]});
+        world.create(build::object(kind::DEVICE_CLASS, name, spec)).await?;
+    }
+    let all = |class: &str| {
+        let claim = v1::claim(class).gpu("first").request("all", class);
+        claim.with_request(json!({"allocationMode": "All"}))
+    };
+    world.create(all(v1::MIG_CLASS)).await?;
+
+    world.apply_all(manifests::read("manifests/admission/allocation-mode-all")?).await?;
+    let is_refused = async || denied(world.create(all("anything")).await, CRASHES);
+    let acts = async || world.delete(kind::V1_CLAIM, "anything").await.and(is_refused().await);
+    world.until("the policy to act", acts).await?;
+
+    for class in [v1::MIG_CLASS, "9g.90gb.mig.nvidia.com", "ampere", "either"] {
+        denied(world.create(all(class)).await, CRASHES)?;
+        denied(world.create(all(class).template()).await, CRASHES)?;
+    }
+    let choices = json!([
+        {"name": "one", "deviceClassName": v1::GPU_CLASS},
+        {"name": "all", "deviceClassName": v1::MIG_CLASS, "allocationMode": "All"},
+    ]);
+    let devices = json!({"requests": [{"name": "any", "firstAvailable": choices}]});
+    denied(
+        world.create(v1::claim("any").with(json!({"spec": {"devices": devices}}))).await,
+        CRASHES,
+    )?;
+
+    let counted = v1::claim("counted").mig("slices", "1g.10gb").with_request(json!({"count": 2}));
+    for claim in [all(v1::GPU_CLASS), all("nic"), all("large-gpus"), counted, v1::claim("empty")] {
+        world.create(claim.clone().template()).await?;
+        world.create(claim).await?;
+    }
+    let label = json!({"metadata": {"labels": {"from": "before"}}});
+    world.patch(kind::V1_CLAIM, v1::MIG_CLASS, label).await?;
+    let doctor = String::from_utf8(world.kubectl_gpu(&["doctor"]).await?.stdout)?;
+    assert_says(&doctor, "warning  scheduler      gpu-dra-allocation-mode-all refuses claims");
+    Ok(())
 }

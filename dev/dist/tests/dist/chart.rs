@@ -46,12 +46,20 @@ fn the_chart_installs_the_plain_manifests_of_the_served_api_as_they_are_and_no_o
     let common = plain(&["crds", "rbac", "admission"]);
     let classic = plain(&["rbac/classic", "resource-class.yaml"]);
     let v1 = plain(&["rbac/v1", "admission/v1", "device-classes.yaml"]);
-    let all = [&common[..], &classic, &v1].concat();
+    let guarded = [&v1[..], &plain(&["admission/allocation-mode-all"])].concat();
+    let all = [&common[..], &classic, &guarded].concat();
     for (cluster, added) in [
         (&dist::CLASSIC[..], &classic[..]),
         (&dist::CLASSIC[1..], &classic),
         (&dist::V1, &v1),
-        (&["--kube-version=1.35.1-gke.100"], &v1),
+        (&["--kube-version=1.34.9"], &v1),
+        (&["--kube-version=1.35.0"], &guarded),
+        (&["--kube-version=1.35.5-gke.100"], &guarded),
+        (&["--kube-version=1.35.6-gke.100"], &v1),
+        (&["--kube-version=1.36.0-eks-1"], &guarded),
+        (&["--kube-version=1.36.1+k3s1"], &guarded),
+        (&["--kube-version=1.36.2"], &v1),
+        (&["--kube-version=1.37.0"], &v1),
         (&["--kube-version=1.31.0"], &[]),
         (&["--kube-version=1.33.4"], &[]),
     ] {
