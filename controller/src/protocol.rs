@@ -127,6 +127,7 @@ pub struct Call {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Target {
     Claim(ClaimInfo),
+    V1Claim(ClaimInfo),
     Context(Key),
     DeviceClass(String),
     NodeState(String),

@@ -59,8 +59,9 @@ fn unreleased(claim: &ResourceClaim) -> Option<(String, String)> {
 }
 
 fn allocated(claim: &v1::ResourceClaim) -> Option<(String, String)> {
+    let granted = Granted::of(claim).filter(|it| !it.only_watches())?;
     let pods = claim.status.as_ref()?.reserved_for.iter().flatten();
-    describe(claim, Some(&Granted::of(claim)?.node), pods.map(|pod| pod.name.as_str()).collect())
+    describe(claim, Some(&granted.node), pods.map(|pod| pod.name.as_str()).collect())
 }
 
 fn describe(

@@ -1,9 +1,10 @@
 //! The front door for `resource.k8s.io/v1`, where the scheduler allocates and the agents need no
 //! controller. It mirrors allocations into the ledgers, keeps a DeviceClass for each MIG profile,
-//! and tells pods what keeps them from their devices.
+//! and tells pods what keeps them from their devices. It allocates nothing but admin access.
 //!
 //! It is level-triggered in the same way as [`crate::classic`].
 
+mod admin;
 mod advice;
 mod cache;
 mod cel;
@@ -137,7 +138,10 @@ impl Door for Companion {
                 Task::Review => self.review(),
                 Task::Classes => self.keep_classes(),
                 Task::Ledger(node) => self.mirror(&node),
-                Task::Pod(key) => self.look_after(&key, &mut round),
+                Task::Pod(key) => {
+                    self.allocate_admin_access(&key);
+                    self.look_after(&key, &mut round);
+                }
             }
         }
         self.is_behind = round.ran_out;

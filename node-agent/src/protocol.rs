@@ -301,4 +301,6 @@ pub struct Device {
     pub mps: Option<String>,
     /// The GPU's PCI bus id, if the device can serve graphics APIs.
     pub graphics_bus_id: Option<String>,
+    /// It is given for admin access, which may monitor MIG and holds nothing.
+    pub is_watched: bool,
 }

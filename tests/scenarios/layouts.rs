@@ -15,7 +15,7 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 const CONFIG_MAP: &str = "gpu-dra-layouts";
-const WITH_LAYOUTS: [&str; 2] = ["--layout-config=gpu-dra-layouts", "--rescan-interval=1"];
+pub const WITH_LAYOUTS: [&str; 2] = ["--layout-config=gpu-dra-layouts", "--rescan-interval=1"];
 const STATE: &str = "nvidia.com/mig.config.state";
 const CONDITION: &str = "LayoutApplied";
 
@@ -54,7 +54,7 @@ async fn save(world: &World, file: &str) -> Result<()> {
 }
 
 /// Saves [`FILE`] and grants the agents what layouts need.
-async fn allow_layouts(world: &World) -> Result<()> {
+pub async fn allow_layouts(world: &World) -> Result<()> {
     save(world, FILE).await?;
     world.apply_all(world.site().layout_manifests()?).await?;
     let review = Kind::new("authorization.k8s.io/v1", "SubjectAccessReview");

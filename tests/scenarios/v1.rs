@@ -1,5 +1,6 @@
 //! The driver on `resource.k8s.io/v1`.
 
+mod admin;
 mod controller;
 mod convert;
 mod health;
@@ -18,6 +19,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let mut topic = |name, scenarios: Vec<Scenario>| {
         all.extend(scenarios.into_iter().map(|scenario| scenario.under(name)));
     };
+    topic("admin", admin::scenarios());
     topic("controller", controller::scenarios());
     topic("convert", convert::scenarios());
     topic("recovery", recovery::scenarios());

@@ -62,7 +62,9 @@ impl Allocator {
             Target::NodeState(node) => self.version(Kind::NodeState, &Key::new("", node)),
             Target::Parameters(kind, key) => self.version(*kind, key),
             Target::Pod(key) => self.version(Kind::Pod, key),
-            Target::Claim(_) | Target::DeviceClass(_) | Target::Event(_) => None,
+            Target::Claim(_) | Target::V1Claim(_) | Target::DeviceClass(_) | Target::Event(_) => {
+                None
+            }
         };
         cached.is_some_and(|version| version > planned_on)
     }
@@ -79,7 +81,7 @@ impl Allocator {
                     parameters.status = None;
                 }
             }
-            Target::DeviceClass(_) | Target::Event(_) => {}
+            Target::V1Claim(_) | Target::DeviceClass(_) | Target::Event(_) => {}
         }
     }
 

@@ -11,7 +11,7 @@ use gpu_dra_crds::{
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{Method, Request, StatusCode};
 use k8s_openapi::api::core::v1::Event;
-use k8s_openapi::api::resource::v1::DeviceClass;
+use k8s_openapi::api::resource::v1::{self, DeviceClass};
 use kube::core::Status;
 use kube::{Client, Resource};
 use serde::de::DeserializeOwned;
@@ -118,6 +118,7 @@ impl<'a> Caller<'a> {
         }
         match target {
             Target::Claim(claim) => of::<ResourceClaim>(&claim.namespace, &claim.name),
+            Target::V1Claim(claim) => of::<v1::ResourceClaim>(&claim.namespace, &claim.name),
             Target::Context(key) => of::<PodSchedulingContext>(&key.namespace, &key.name),
             Target::DeviceClass(name) => of::<DeviceClass>("", name),
             Target::NodeState(node) => of::<NodeAllocationState>(self.namespace, node),

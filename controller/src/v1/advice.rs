@@ -129,6 +129,7 @@ impl Companion {
             Claim {
                 key: Key::default(),
                 uid: uid.clone(),
+                version: 0,
                 created: 0,
                 owning_pod: self.cache.pods.get(key).map(|pod| pod.uid.clone()),
                 plain_for: Some(key.clone()),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpu_dra_crds::{Allocation, NodeAllocationStateSpec, NodeAllocationStateStatus};
+use gpu_dra_crds::{Allocation, ClaimInfo, NodeAllocationStateSpec, NodeAllocationStateStatus};
 use gpu_dra_v1::Granted;
 use k8s_openapi::api::core::v1::NodeSelector;
 use k8s_openapi::api::resource::v1::{DeviceClaim, DeviceClass, ResourceClaim};
@@ -35,6 +35,7 @@ pub(super) struct Cache {
 pub(super) struct Claim {
     pub key: Key,
     pub uid: Uid,
+    pub version: Version,
     pub created: i64,
     pub owning_pod: Option<Uid>,
     /// The pod whose plain requests it was made for.
@@ -139,6 +140,11 @@ impl Cache {
 }
 
 impl Claim {
+    pub fn info(&self) -> ClaimInfo {
+        let Key { namespace, name } = self.key.clone();
+        ClaimInfo { namespace, name, uid: self.uid.clone() }
+    }
+
     pub fn is_unallocated(&self) -> bool {
         self.state == ClaimState::Unallocated
     }
@@ -177,6 +183,7 @@ impl From<ResourceClaim> for Claim {
         let owner = metadata.owner_references.iter().flatten().find(|it| it.kind == "Pod");
         Self {
             uid: key::uid_of(&metadata),
+            version: key::version_of(&metadata),
             created: key::created(&metadata),
             owning_pod: key::owning_pod(&metadata),
             plain_for: owner.filter(|_| is_plain).map(|pod| key.sibling(&pod.name)),

@@ -1,9 +1,9 @@
 //! What a pod or a claim needs from us, worked out from its claims, its plain requests and their classes.
 
-use gpu_dra_v1::Config;
 use gpu_dra_v1::names::{
     DRIVER, GPU_CLASS, GPU_RESOURCE, MIG_CLASS, MIG_RESOURCE_PREFIX, class_name,
 };
+use gpu_dra_v1::{Config, watches_every_gpu};
 use k8s_openapi::api::core::v1::NodeSelector;
 use k8s_openapi::api::resource::v1::{
     DeviceClass, DeviceRequest, DeviceSelector, DeviceSubRequest, OpaqueDeviceConfiguration,
@@ -24,6 +24,8 @@ const MOST_DEVICES: i64 = 32;
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Demand {
     pub asks: Vec<Ask>,
+    /// It wants admin access to all GPUs, for which any ready node will do.
+    pub watches: bool,
     /// For each `matchAttribute` constraint, its attribute.
     pub ties: Vec<String>,
     /// What other drivers' allocations require of the node.
@@ -67,7 +69,7 @@ impl Demand {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.asks.is_empty() && self.refusal.is_none()
+        self.asks.is_empty() && !self.watches && self.refusal.is_none()
     }
 }
 
@@ -112,13 +114,8 @@ impl Companion {
             )))
         };
         let in_request = |request: &DeviceRequest| {
-            let exactly = request.exactly.as_ref()?;
+            let exactly = request.exactly.as_ref().filter(|_| !is_admin(request))?;
             let class = self.cache.classes.get(&exactly.device_class_name)?;
-            if exactly.admin_access == Some(true) && is_ours(&expressions(&class.spec.selectors)) {
-                let message =
-                    "gpu-dra does not give adminAccess; remove it, or run the pod privileged";
-                return Some(Notice::new("UnsupportedParameters", message));
-            }
             let whose = format!("the configuration in DeviceClass {}", exactly.device_class_name);
             class.spec.config.iter().flatten().find_map(|config| check(&whose, &config.opaque))
         };
@@ -142,7 +139,11 @@ impl Companion {
         let first_tie = demand.ties.len();
         demand.ties.extend(constraints.iter().map(|(attribute, _)| (*attribute).clone()));
         let requests = claim.spec.requests.as_deref().unwrap_or_default();
-        for request in requests {
+        if requests.iter().any(watches_every_gpu) {
+            (demand.watches, demand.is_doubtful) = (true, false);
+        }
+        // Admin access takes nothing, so no lack of room can stop it.
+        for request in requests.iter().filter(|it| !is_admin(it)) {
             let alternatives = alternatives(request);
             let choice = |alternative: &DeviceSubRequest| {
                 let names =
@@ -265,6 +266,10 @@ impl Companion {
 /// The profile that a class's or a resource's name stands for, in which `+` is written as `.`.
 fn profile_named(written: &str) -> String {
     written.replacen("gb.", "gb+", 1)
+}
+
+fn is_admin(request: &DeviceRequest) -> bool {
+    request.exactly.as_ref().is_some_and(|it| it.admin_access == Some(true))
 }
 
 /// A request for exactly one thing is a list of one alternative.

@@ -12,12 +12,13 @@ use super::{Companion, Task};
 use crate::protocol::{Target, Verb};
 use crate::traffic::replacing;
 
-/// What the claim takes, even if the agent will refuse its settings. `None` if that is not known.
+/// What the claim takes, even if the agent will refuse its settings. `None` if that is nothing, or
+/// not known.
 pub(super) fn devices(granted: &Granted, catalog: &Catalog) -> Option<Allocation> {
     fn group<T>(devices: Vec<T>) -> Option<Devices<T>> {
         (!devices.is_empty()).then_some(Devices { devices })
     }
-    granted.allocation(catalog).ok().or_else(|| {
+    granted.allocation(catalog).ok().filter(|_| !granted.only_watches()).or_else(|| {
         let held = || granted.held_devices().filter_map(|name| catalog.get(name));
         let whole = held().filter(|it| it.cut.is_none());
         held().next().map(|_| Allocation {

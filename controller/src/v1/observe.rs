@@ -79,6 +79,9 @@ impl Companion {
         let old = self.cache.claim_uids.remove(key).and_then(|uid| self.cache.claims.remove(&uid));
         if let Some(old) = old {
             self.index_claim(&old, false);
+            if new.as_ref().is_none_or(|new| (&new.uid, new.version) != (&old.uid, old.version)) {
+                self.writes.forget(&Target::V1Claim(old.info()));
+            }
             match new.as_mut().filter(|new| (&new.uid, &new.state) == (&old.uid, &old.state)) {
                 Some(same) => same.devices = old.devices,
                 None => self.hold(&old.uid, None),

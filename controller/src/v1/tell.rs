@@ -137,7 +137,7 @@ impl Companion {
             let message = format!(
                 "it fits on node {}, and the scheduler has not placed it. If its FailedScheduling \
                  events say \"cannot allocate all claims\", the cause may be a fault of Kubernetes \
-                 1.34, which can miss such a place for slices with matchAttribute. Then give the \
+                 1.34 to 1.36, which can miss such a place for slices with matchAttribute. Then give the \
                  requests the selector device.attributes['{DRIVER}'].parentUUID == '{}'.",
                 placed.node, slice.parent_uuid
             );

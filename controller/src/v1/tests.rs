@@ -1,5 +1,6 @@
 //! The companion against an API server in memory. The tests play the scheduler and the agents.
 
+mod admin;
 mod advice;
 mod classes;
 mod messages;

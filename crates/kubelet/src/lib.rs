@@ -53,6 +53,8 @@ pub trait Driver: Send + Sync + 'static {
     /// Says that no pod on this node uses the claim any more.
     fn unprepare(&self, claim: Claim) -> impl Future<Output = Result<(), String>> + Send;
 
-    /// The health of all devices that pods have, for the pods' status.
-    fn health(&self) -> tokio::sync::watch::Receiver<Vec<DeviceHealth>>;
+    /// The health of all devices that pods have, for the pods' status. A classic kubelet never asks.
+    fn health(&self) -> tokio::sync::watch::Receiver<Vec<DeviceHealth>> {
+        tokio::sync::watch::Sender::default().subscribe()
+    }
 }

@@ -207,7 +207,10 @@ async fn deleted_sockets_come_back_and_stopping_removes_them() {
 async fn a_socket_that_cannot_be_made_is_named() {
     let root = tempfile::NamedTempFile::new().unwrap();
 
-    let error = Plugin::new(root.path(), "d").serve(Echo(Barrier::new(2))).await.to_string();
+    let error = Plugin::new(root.path(), "d")
+        .serve(Echo(Barrier::new(2), watch::Sender::default()))
+        .await
+        .to_string();
 
     assert!(error.contains("plugins/d/plugin.sock: Not a directory"), "{error}");
 }

@@ -6,7 +6,7 @@ use k8s_openapi::api::resource::v1::{
 };
 
 use crate::names::{DRIVER, is_pool_of};
-use crate::{Catalog, Config, DeviceReport, Entry, failure};
+use crate::{Catalog, Config, DeviceReport, Entry, Watched, failure, watches_every_gpu};
 
 /// This driver's part of a claim's allocation.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,6 +17,8 @@ pub struct Granted {
     pub pool: String,
     /// What the claim's status says of these devices.
     pub reported: Vec<DeviceReport>,
+    pub watched: Vec<Watched>,
+    /// Those without admin access.
     results: Vec<DeviceRequestAllocationResult>,
     /// Those of classes come first, so that the last one that applies wins.
     configs: Vec<DeviceAllocationConfiguration>,
@@ -32,6 +34,15 @@ impl Granted {
             devices.results.iter().flatten().filter(|it| it.driver == DRIVER).cloned().collect();
         let pool = results.first()?.pool.clone();
         let node = node_of(allocation, &pool).to_owned();
+        let (admin, results): (Vec<_>, Vec<_>) =
+            results.into_iter().partition(|it| it.admin_access == Some(true));
+        let requests = || claim.spec.devices.iter().flat_map(|it| &it.requests).flatten();
+        let watched = |result: DeviceRequestAllocationResult| Watched {
+            is_every_gpu: requests().any(|it| it.name == result.request && watches_every_gpu(it)),
+            request: result.request,
+            name: result.device,
+        };
+        let watched = admin.into_iter().map(watched).collect();
         let is_ours = |it: &&DeviceAllocationConfiguration| {
             it.opaque.as_ref().is_some_and(|opaque| opaque.driver == DRIVER)
         };
@@ -46,18 +57,17 @@ impl Granted {
             uid: metadata.uid.clone()?,
         };
         let reported = reported.filter_map(DeviceReport::read).collect();
-        Some(Self { claim, node, pool, reported, results, configs })
+        Some(Self { claim, node, pool, reported, watched, results, configs })
     }
 
-    /// The names of its devices.
-    pub fn devices(&self) -> impl Iterator<Item = &str> {
+    /// The names of the devices that it takes.
+    pub fn held_devices(&self) -> impl Iterator<Item = &str> {
         self.results.iter().map(|result| result.device.as_str())
     }
 
-    /// Those that the scheduler counts as taken.
-    pub fn held_devices(&self) -> impl Iterator<Item = &str> {
-        let held = self.results.iter().filter(|result| result.admin_access != Some(true));
-        held.map(|result| result.device.as_str())
+    /// Whether it has admin access and nothing else.
+    pub fn only_watches(&self) -> bool {
+        self.results.is_empty()
     }
 
     /// Whether `allocation` was made from this.
@@ -72,7 +82,7 @@ impl Granted {
     /// The reason of the one failure that can pass: the node may not have reported its GPUs yet.
     pub const UNKNOWN_DEVICE: &str = "UnknownDevice";
 
-    /// The devices and their settings, or why the claim cannot be served.
+    /// The devices that it takes and their settings, or why the claim cannot be served.
     pub fn allocation(&self, catalog: &Catalog) -> Result<Allocation, Failure> {
         let mut found = Vec::new();
         for result in &self.results {
@@ -109,14 +119,7 @@ impl Granted {
         result: &DeviceRequestAllocationResult,
         catalog: &'c Catalog,
     ) -> Result<&'c Entry<'c>, Failure> {
-        let (request, device) = (request_of(result), &result.device);
-        if result.admin_access == Some(true) {
-            let message = format!(
-                "request {request:?} has adminAccess, which gpu-dra does not give; remove it, or \
-                 run the pod privileged"
-            );
-            return Err(failure("AdminAccess", message));
-        }
+        let device = &result.device;
         catalog.get(device).filter(|_| result.pool == self.pool).ok_or_else(|| {
             let message = format!(
                 "node {} has no device {device:?} at present; see its conditions, or delete the \

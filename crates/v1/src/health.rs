@@ -30,7 +30,7 @@ pub fn healths<'a>(
         let failure =
             status.failed_claims.get(uid).filter(|_| status.prepared_claims.contains_key(uid));
         let held = granted.held_devices().map(|device| (device, failure));
-        for (device, failure) in held {
+        for (device, failure) in held.chain(granted.watched.iter().map(|it| (&*it.name, None))) {
             let health = match (of_gpu(status, gpu_of(device)), failure) {
                 (Health::Healthy, Some(failure)) => Health::Unhealthy(failure.message.clone()),
                 (health, _) => health,

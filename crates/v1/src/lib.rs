@@ -4,6 +4,7 @@
 //! on what a device's name means. Nothing does I/O.
 
 mod abilities;
+mod admin;
 mod catalog;
 mod config;
 mod granted;
@@ -14,6 +15,7 @@ mod pool;
 mod report;
 
 pub use abilities::{Abilities, Counters};
+pub use admin::{Watched, watches_every_gpu};
 pub use catalog::{Catalog, Entry};
 pub use config::Config;
 pub use granted::Granted;

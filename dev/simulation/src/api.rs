@@ -188,7 +188,9 @@ impl Api {
     pub fn serve(&mut self, Call { target, verb }: &Call) -> Reply {
         match target {
             Target::Event(_) => Reply::Done,
-            Target::DeviceClass(_) => Reply::Refused("classic DRA has no DeviceClasses".into()),
+            Target::V1Claim(_) | Target::DeviceClass(_) => {
+                Reply::Refused("classic DRA has no such object".into())
+            }
             Target::Parameters(kind, key) => self.patch_parameters(*kind, &key.name, verb),
             Target::Claim(claim) => {
                 self.patch(&claim.name, verb, |api, mut claim: ResourceClaim, patch| {

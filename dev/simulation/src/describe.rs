@@ -5,7 +5,7 @@ use gpu_dra_controller::classic::{Call, Change, Object, Reply, Target, Verb};
 
 pub(crate) fn call(Call { target, verb }: &Call) -> String {
     let target = match target {
-        Target::Claim(claim) => format!("claim {}", claim.uid),
+        Target::Claim(claim) | Target::V1Claim(claim) => format!("claim {}", claim.uid),
         Target::Context(key) => format!("context {}", key.name),
         Target::DeviceClass(name) => format!("class {name}"),
         Target::NodeState(node) => format!("ledger {node}"),

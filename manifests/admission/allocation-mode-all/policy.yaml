@@ -18,10 +18,10 @@ spec:
   variables:
     - name: spec
       expression: 'request.resource.resource == "resourceclaims" ? dyn(object).spec : dyn(object).spec.spec'
-    # The classes that all devices are asked of, as one list for each request.
+    # The classes that all devices are asked of, as one list for each request. No requests are stored as null.
     - name: classes
       expression: >-
-        variables.spec.?devices.?requests.orValue([]).map(r,
+        variables.spec.?devices.?requests.orValue(null) == null ? [] : variables.spec.devices.requests.map(r,
         (has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([]))
         .filter(it, it.?allocationMode.orValue("") == "All").map(it, it.deviceClassName))
     # A class is harmless if one of its selectors names another driver, or another type of device.

@@ -6,6 +6,11 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [list, watch]
+  # Admin access, where the scheduler cannot allocate it. manifests/admission/v1 keeps it to that.
+  # Kubernetes asks for the binding from 1.36.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/status, resourceclaims/binding]
+    verbs: [patch]
   # One class for each MIG profile that the cluster has. manifests/admission/v1 keeps it to those.
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses]

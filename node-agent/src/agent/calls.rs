@@ -6,6 +6,7 @@ use gpu_dra_crds::{Allocation, ClaimInfo, Handle};
 use gpu_dra_v1::Granted;
 
 use super::readiness::NotReady;
+use super::v1::admin_spec;
 use super::{Agent, Turn};
 use crate::checkpoint::same_devices;
 use crate::obstacle::{is_readable, named};
@@ -108,7 +109,7 @@ impl Agent {
         let (patience, message) = match self.verify(call) {
             Err(refusal) => return Some(Err(refusal)),
             Ok(None) => (PATIENCE, self.why_unverified(call)),
-            Ok(Some(devices)) => match self.servable(&call.claim.uid, &call.claim, devices) {
+            Ok(Some(devices)) => match self.can_answer(call, devices) {
                 Ok(()) => return Some(Ok(self.prepared_devices(call, devices))),
                 Err(NotReady::Blocked(obstacle)) => (PATIENCE_WITH_OBSTACLES, obstacle.to_string()),
                 Err(NotReady::Soon) => (PATIENCE, "its devices are still being made".into()),
@@ -122,15 +123,25 @@ impl Agent {
         self.inquiries.get(&call.claim)?.granted.as_deref()
     }
 
+    fn can_answer(&self, call: &Call, devices: &Allocation) -> Result<(), NotReady> {
+        let granted = self.granted(call);
+        if !granted.is_some_and(Granted::only_watches) {
+            self.servable(&call.claim.uid, &call.claim, devices)?;
+        }
+        granted.map_or(Ok(()), |granted| self.can_watch(granted))
+    }
+
     fn prepared_devices(&self, call: &Call, devices: &Allocation) -> Vec<Prepared> {
         let Some(granted) = self.granted(call) else { return Vec::new() };
-        let held = devices.named.iter().map(|device| Prepared {
-            spec: call.claim.uid.clone(),
-            request: device.request.clone(),
+        let held = devices.named.iter().map(|it| (call.claim.uid.clone(), &it.request, &it.name));
+        let watched = granted.watched.iter().map(|it| (admin_spec(granted), &it.request, &it.name));
+        let prepared = held.chain(watched).map(|(spec, request, name)| Prepared {
+            spec,
+            request: request.clone(),
             pool: granted.pool.clone(),
-            name: device.name.clone(),
+            name: name.clone(),
         });
-        held.collect()
+        prepared.collect()
     }
 
     fn why_unverified(&self, call: &Call) -> String {

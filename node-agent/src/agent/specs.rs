@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::gpus::Presence;
+use super::v1::is_admin_spec;
 use super::{Agent, Retry, Turn};
 use crate::{Config, Device, Now, Step, is_plain_uid};
 
@@ -126,22 +127,27 @@ impl Agent {
     }
 
     fn next_spec_change(&self, turn: &mut Turn) -> Option<Step> {
-        let mut is_due = |uid| self.specs.retries.get(uid).is_none_or(|it| turn.reached(it.at));
-        if let Some(uid) = self.specs.files.keys().find(|uid| self.is_stale(uid) && is_due(*uid)) {
+        let mut is_due =
+            |uid: &str| self.specs.retries.get(uid).is_none_or(|it| turn.reached(it.at));
+        if let Some(uid) = self.specs.files.keys().find(|uid| self.is_stale(uid) && is_due(uid)) {
             return Some(Step::RemoveSpec { uid: uid.clone() });
         }
-        self.checkpoint.claims.iter().filter(|_| self.specs.is_listed).find_map(|(uid, record)| {
+        let held = self.checkpoint.claims.iter().filter_map(|(uid, record)| {
             let stands = self.progress[uid].release.is_none() && self.journal.has_record(record);
             let devices =
                 self.devices(record).ok().filter(|it| stands && !self.specs.has(uid, it))?;
-            self.is_shared(record).ok()?;
-            is_due(uid).then(|| Step::WriteSpec { uid: uid.clone(), devices })
-        })
+            self.is_shared(record).ok().map(|()| (uid.clone(), devices))
+        });
+        let watched = self.admin_specs().filter(|(id, devices)| !self.specs.has(id, devices));
+        let (uid, devices) =
+            held.chain(watched).find(|(uid, _)| self.specs.is_listed && is_due(uid))?;
+        Some(Step::WriteSpec { uid, devices })
     }
 
     /// Whether a spec must go. While a GPU does not answer, its specs are left as they are.
     fn is_stale(&self, uid: &str) -> bool {
         match self.checkpoint.claims.get(uid) {
+            None if is_admin_spec(uid) => self.is_stale_admin_spec(uid),
             // Until then it may belong to a claim that is about to be adopted.
             None => self.report.has_node_state() && self.containers.hold(uid) == Some(false),
             Some(_) if self.progress[uid].release.is_some() => true,
@@ -156,7 +162,7 @@ impl Agent {
     /// A new instance may get the id of a vanished one, and a spec that still names that id would
     /// let its claim's containers in. So until it is gone, none is made and no stranger's is destroyed.
     pub(super) fn has_stale_specs(&self) -> bool {
-        let is_going = |uid| self.specs.error(uid).is_none();
+        let is_going = |uid| self.specs.error(uid).is_none() && !is_admin_spec(uid);
         !self.specs.is_listed
             || self.strays().any(|uid| self.containers.hold(uid).is_none())
             || self.specs.files.keys().any(|uid| self.is_stale(uid) && is_going(uid))

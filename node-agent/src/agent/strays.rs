@@ -7,11 +7,14 @@
 use gpu_dra_crds::{Allocation, ClaimInfo};
 
 use super::Agent;
+use super::v1::is_admin_spec;
 use crate::obstacle::Obstacle;
 
 impl Agent {
     pub(super) fn strays(&self) -> impl Iterator<Item = &String> {
-        self.specs.uids().filter(|uid| !self.checkpoint.claims.contains_key(*uid))
+        self.specs
+            .uids()
+            .filter(|uid| !self.checkpoint.claims.contains_key(*uid) && !is_admin_spec(uid))
     }
 
     /// One whose containers are not known to have ended.

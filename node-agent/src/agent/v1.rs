@@ -3,6 +3,7 @@
 //! The claims that name this node take the ledger's place, and the status is published a second
 //! time, as ResourceSlices. All between the two is the same as behind the classic door.
 
+mod admin;
 mod claims;
 mod names;
 mod pool;
@@ -12,6 +13,7 @@ use gpu_dra_v1::{Healths, healths};
 
 use super::Agent;
 
+pub(super) use admin::{admin_spec, is_admin_spec};
 pub(super) use claims::Claims;
 pub(super) use pool::Pool;
 

@@ -88,6 +88,10 @@ fn spec(
             own_nodes.extend(graphics.flat_map(|id| graphics_nodes(&driver.root, id)));
         }
         let mut own_mounts = vec![mount("/dev/null".as_ref(), &marker(uid), "ro")];
+        if together[0].is_watched {
+            own_nodes.extend(nodes.mig_monitor());
+            own_mounts.clear();
+        }
         let mut edits = json!({"deviceNodes": own_nodes});
         if let Some(daemon) = &together[0].mps {
             let client = mps.mps_edits(daemon).map_err(|error| error.message)?;

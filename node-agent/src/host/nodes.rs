@@ -79,6 +79,12 @@ impl Nodes<'_> {
         Ok(nodes)
     }
 
+    /// What lets a container list every instance and its usage. A driver without MIG has none.
+    pub fn mig_monitor(&self) -> Option<Node> {
+        let minor = self.number(MIG_MINORS, "monitor", |line| line.split_once(' ')).ok()?;
+        Some(numbered(&capability(minor), self.major("nvidia-caps").ok()?, minor))
+    }
+
     /// For each id that an instance of this GPU can have: the node that gives access to it.
     pub fn of_gpu_instances(&self, gpu: u32) -> Vec<(u32, PathBuf)> {
         let table = fs::read_to_string(self.0.join(MIG_MINORS)).unwrap_or_default();

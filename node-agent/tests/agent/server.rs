@@ -50,6 +50,15 @@ impl Server {
         self.claims.insert(uid.into(), serde_json::from_value(claim).unwrap());
     }
 
+    /// Makes the claim's first request one for admin access.
+    pub fn make_admin(&mut self, uid: &str, mode: &str) {
+        let mut claim = json!(self.claims[uid]);
+        claim["status"]["allocation"]["devices"]["results"][0]["adminAccess"] = true.into();
+        let exactly = json!({"deviceClassName": "gpu.nvidia.com", "allocationMode": mode, "adminAccess": true});
+        claim["spec"] = json!({"devices": {"requests": [{"name": "r0", "exactly": exactly}]}});
+        self.claims.insert(uid.into(), serde_json::from_value(claim).unwrap());
+    }
+
     pub fn devices(&self) -> impl Iterator<Item = &Device> {
         self.slices.iter().flat_map(|slice| &slice.spec.devices).flatten()
     }

@@ -314,6 +314,64 @@ fn no_device_is_on_offer_twice_while_the_pool_is_renamed_whatever_crashes() {
 }
 
 #[test]
+fn admin_access_to_every_gpu_is_a_spec_that_holds_nothing_up_and_goes_with_its_claim() {
+    let minors = |node: &Node| Vec::from_iter(node.specs["admin-m"].iter().map(|it| it.gpu_minor));
+    let steps = Node::with_crashes(Node::v1, |node, run| {
+        let mps = config("r0", "GpuConfig", json!({"strategy": "MPS"}));
+        node.v1.allocate("m", &[WHOLE], json!([mps]));
+        node.v1.make_admin("m", "All");
+        node.show_claims();
+        node.containers.extend(["m".into(), "admin-m".into()]);
+        run(node);
+        node.prepare("m").unwrap();
+        assert_eq!((minors(node), &node.disk, node.shared.len()), (vec![9, 8], &None, 0));
+        assert!(node.status().prepared_claims.is_empty() && node.status().failed_claims.is_empty());
+
+        node.grant("a", &[WHOLE, FIRST]);
+        run(node);
+        node.prepare("a").unwrap();
+        node.end("a");
+        run(node);
+        node.run(10);
+        assert!(node.instances().is_empty() && node.offers(WHOLE) && node.offers(ALL_SLICES));
+
+        node.reboot();
+        node.run(5);
+        assert_eq!(minors(node), [9, 8]);
+        node.v1.refuses_claims = true;
+        node.restart();
+        node.run(30);
+        assert_eq!(minors(node), [9, 8], "the claim is not known to be gone");
+        node.v1.refuses_claims = false;
+        node.revoke("m");
+        run(node);
+        node.assert_nothing_is_left();
+    });
+    assert!(steps > 20, "{steps}");
+}
+
+#[test]
+fn admin_access_to_a_slice_shows_its_gpu_and_cuts_nothing_beside_what_the_claim_takes() {
+    let mut node = Node::v1();
+    node.v1.allocate("a", &[FIRST, WHOLE], json!([]));
+    node.v1.make_admin("a", "ExactCount");
+    node.show_claims();
+
+    node.prepare("a").unwrap();
+
+    let Some(Step::Answer { result: Ok(devices), .. }) = node.done.last() else { panic!() };
+    let served: Vec<_> = devices.iter().map(|it| [&*it.spec, &it.name, &it.request]).collect();
+    assert_eq!(served, [["a", WHOLE, "r1"], ["admin-a", FIRST, "r0"]]);
+    let watched = node.specs["admin-a"].iter().map(|it| (it.gpu_minor, it.gpu_instance));
+    assert_eq!((watched.collect::<Vec<_>>(), node.instances()), (vec![(9, None)], vec![]));
+
+    node.v1.allocate("b", &["gpu-5"], json!([]));
+    node.v1.make_admin("b", "ExactCount");
+    node.show_claims();
+    assert!(node.prepare("b").unwrap_err().contains("gpu-5 is not on this node"));
+}
+
+#[test]
 fn deleted_slices_come_back_the_same() {
     let mut node = Node::v1();
     let before = std::mem::take(&mut node.v1.slices);

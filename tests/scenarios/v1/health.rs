@@ -16,8 +16,8 @@ const PAST_THE_TIMEOUT: Duration = Duration::from_secs(40);
 /// Of the pods `slice` and `whole`.
 async fn has_health(world: &World, expected: [&str; 2]) -> Result<()> {
     for (pod, expected) in ["slice", "whole"].into_iter().zip(expected) {
-        let status = world.get(kind::POD, pod).await?["status"]["containerStatuses"][0].take();
-        let shown = &status["allocatedResourcesStatus"];
+        let object = world.get(kind::POD, pod).await?;
+        let shown = &object["status"]["containerStatuses"][0]["allocatedResourcesStatus"];
         ensure!(shown[0]["resources"][0]["health"] == expected, "{pod} has {shown}");
     }
     Ok(())
@@ -29,13 +29,9 @@ async fn a_fault_shows_in_the_status_of_its_own_pods_until_it_is_repaired(
     let agent =
         world.new_agent("n1", &Spec::new().mig_gpus(1, models::A30).gpus(1, models::T4)).await?;
     agent.start(&["--rescan-interval=1"]).await?;
-    for (name, claim) in [
-        ("slice", v1::claim("slice").mig("mig", "2g.12gb")),
-        ("whole", v1::claim("whole").gpu("gpu")),
-    ] {
-        world.create(claim).await?;
-        world.create(v1::pod(name).claim("c0", name)).await?;
-    }
+    world.mig_pod("slice", &["2g.12gb"]).await?;
+    world.create(v1::claim("whole").gpu("gpu")).await?;
+    world.create(v1::pod("whole").claim("c0", "whole")).await?;
     let becomes = async |expected| {
         world.until(&format!("{expected:?}"), async || has_health(world, expected).await).await
     };

@@ -12,7 +12,7 @@ pub fn scenarios() -> Vec<Scenario> {
     scenarios![V1ControlPlane:
         an_agent_is_kept_to_its_own_nodes_slices,
         an_agent_reports_only_its_own_devices_and_changes_nothing_else_of_a_claim,
-        the_controller_cannot_allocate_or_publish,
+        the_controller_can_allocate_only_admin_access_and_cannot_publish,
         the_controller_is_kept_to_its_own_classes,
         the_guard_refuses_all_of_a_class_that_may_have_slices_and_nothing_else,
     ]
@@ -141,13 +141,39 @@ async fn an_agent_reports_only_its_own_devices_and_changes_nothing_else_of_a_cla
     forbidden(agent.list(kind::POD).await).map(drop)
 }
 
-async fn the_controller_cannot_allocate_or_publish(world: &World) -> Result<()> {
+async fn the_controller_can_allocate_only_admin_access_and_cannot_publish(
+    world: &World,
+) -> Result<()> {
+    const ADMIN_ONLY: &str = "may only allocate admin access";
     world.create(v1::claim("train").gpu("gpu")).await?;
     let controller = log_in(world, CONTROLLER, None).await?.in_namespace(world.namespace());
     controller.list(kind::V1_CLAIM).await?;
 
     let allocated = allocation(&[&device(v1::DRIVER, "a")]);
-    forbidden(controller.patch_status(kind::V1_CLAIM, "train", allocated).await)?;
+    let allocate = async |claim, status: &Value| {
+        controller.patch_status(kind::V1_CLAIM, claim, status.clone()).await
+    };
+    let is_refused = async || {
+        world.patch_status(kind::V1_CLAIM, "train", json!({"allocation": null})).await?;
+        denied(allocate("train", &allocated).await, ADMIN_ONLY)
+    };
+    world.until("the policy to act", is_refused).await?;
+
+    let label = json!({"metadata": {"labels": {"resource.kubernetes.io/admin-access": "true"}}});
+    world.patch(kind::NAMESPACE, world.namespace(), label).await?;
+    world.create(v1::claim("watch").gpu("gpu").with_request(json!({"adminAccess": true}))).await?;
+    let admin = |driver| {
+        let mut result = device(driver, "a");
+        result["adminAccess"] = true.into();
+        allocation(&[&result])
+    };
+    denied(allocate("train", &admin(v1::DRIVER)).await, ADMIN_ONLY)?;
+    denied(allocate("watch", &allocated).await, ADMIN_ONLY)?;
+    denied(allocate("watch", &admin(FOREIGN)).await, ADMIN_ONLY)?;
+    allocate("watch", &admin(v1::DRIVER)).await?;
+    let user = json!({"reservedFor": [{"resource": "pods", "name": "p", "uid": "u"}]});
+    denied(allocate("watch", &user).await, ADMIN_ONLY)?;
+    denied(allocate("watch", &json!({"allocation": null})).await, ADMIN_ONLY)?;
     forbidden(controller.patch(kind::V1_CLAIM, "train", json!({})).await)?;
     forbidden(controller.delete(kind::V1_CLAIM, "train").await)?;
     forbidden(controller.create(slice("a", v1::DRIVER, "a", "a")).await)?;

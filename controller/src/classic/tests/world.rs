@@ -240,7 +240,7 @@ impl World {
             Target::Parameters(kind, key) => (*kind, &key.name),
             Target::Pod(key) => (Kind::Pod, &key.name),
             Target::Event(involved) => (involved.kind, &involved.key.name),
-            Target::DeviceClass(_) => panic!("classic DRA has no {call:?}"),
+            Target::V1Claim(_) | Target::DeviceClass(_) => panic!("classic DRA has no {call:?}"),
         };
         let (verb, patch) = match &call.verb {
             Verb::Get => ("get", None),

@@ -140,7 +140,6 @@ fn each_other_cause_has_its_own_words() {
             );
             world.new_pod("p", small());
         }),
-        beside(&[], &[false], exactly(&[with(from(GPU, &[]), json!({"adminAccess": true}))])),
         then_small(World::switch_partitioning_off),
         then_small(|world| world.delete(Kind::NodeState, "n1")),
         then_small(|world| world.delete(Kind::Node, "n1")),

@@ -244,12 +244,13 @@ impl World {
     pub fn answer(&mut self, call: &Call) {
         let (kind, name) = match &call.target {
             Target::NodeState(node) => (Kind::NodeState, node),
+            Target::V1Claim(claim) => (Kind::Claim, &claim.name),
             Target::DeviceClass(name) => (Kind::Class, name),
             Target::Event(involved) => (Kind::Pod, &involved.key.name),
             other => panic!("the companion may not touch {other:?}"),
         };
         let (verb, change) = match &call.verb {
-            Verb::Create(body) | Verb::Patch(body) => {
+            Verb::Create(body) | Verb::Patch(body) | Verb::PatchStatus(body) => {
                 let verb = if self.get(kind, name).is_null() { "create" } else { "patch" };
                 assert_eq!(verb == "create", matches!(call.verb, Verb::Create(_)), "{call:?}");
                 (verb, Some(Change::Applied(self.put_unseen(kind, name, body.clone()))))

@@ -69,12 +69,18 @@ fn a_claims_configuration_beats_its_classes_and_a_later_one_an_earlier() {
 }
 
 #[test]
-fn what_cannot_be_served_is_refused_by_name() {
+fn admin_access_takes_no_device_and_no_setting() {
     let mut admin = result("watch", "gpu-0");
     admin["adminAccess"] = true.into();
+    let slice = result("b", SLICE);
+    let mixed = allocation(&[admin, slice.clone()], &[interval("FromClaim", &["watch"], "Long")]);
+    assert_eq!(mixed.unwrap().unwrap(), allocation(&[slice], &[]).unwrap().unwrap());
+}
+
+#[test]
+fn what_cannot_be_served_is_refused_by_name() {
     let for_gpus = interval("FromClaim", &["b"], "Long");
     for (result, config, reason, text) in [
-        (admin, vec![], "AdminAccess", "\"watch\" has adminAccess"),
         (result("a", "../gpu-7"), vec![], "UnknownDevice", "no device \"../gpu-7\""),
         (result("b", SLICE), vec![for_gpus], "InvalidConfig", "GpuConfig does not apply to a MIG"),
     ] {

@@ -62,7 +62,7 @@ impl Agent {
         let Some(claims) = &self.claims.granted else { return };
         let (mut ledger, mut refused, resolve) =
             (BTreeMap::new(), BTreeMap::new(), self.resolver());
-        for (uid, granted) in claims {
+        for (uid, granted) in claims.iter().filter(|(_, it)| !it.only_watches()) {
             match resolve(granted) {
                 Ok(allocation) => {
                     let claim_info = granted.claim.clone();
@@ -115,7 +115,7 @@ fn reports(
 ) -> Option<Vec<DeviceReport>> {
     if let Some(failure) = status.failed_claims.get(&granted.claim.uid) {
         let failed = |name: &str| DeviceReport { name: name.into(), outcome: Err(failure.clone()) };
-        return Some(granted.devices().map(failed).collect());
+        return Some(granted.held_devices().map(failed).collect());
     }
     let (allocation, prepared) =
         (&entry?.allocation, status.prepared_claims.get(&granted.claim.uid)?);
