@@ -70,6 +70,9 @@ pub struct MpsConfig {
     /// Overrides defaultPinnedDeviceMemoryLimit, by a device's UUID or its position in the claim.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub default_per_device_pinned_memory_limit: Option<BTreeMap<String, Quantity>>,
+    /// Serves clients of different user ids at once, with no isolation between them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub multi_user: Option<bool>,
 }
 
 impl Sharing {

@@ -7,7 +7,8 @@ imagePullSecrets: []
 
 # Where the NVIDIA driver is on the nodes: /run/nvidia/driver if the GPU Operator installs it.
 nvidiaDriverRoot: /
-# The nodes' nvidia-cdi-hook or nvidia-ctk. Empty means to look under nvidiaDriverRoot.
+# The nodes' nvidia-cdi-hook or nvidia-ctk. Empty means to look under nvidiaDriverRoot, and else to
+# use gpu-dra's own hook.
 nvidiaCtkPath: ""
 # The kubelet's --root-dir.
 kubeletRoot: /var/lib/kubelet
@@ -52,6 +53,13 @@ kubeletPlugin:
     plugin:
       resources:
         requests: {cpu: 20m, memory: 64Mi}
+
+# A one-off pod that runs `gpu-dra-agent selftest`. Render it with `helm template`.
+selftest:
+  # The node to run on. Empty means no pod.
+  node: ""
+  # Such as [--gpu=0, --allow-changes].
+  args: []
 
 monitoring:
   # A PodMonitor and a PrometheusRule, for the Prometheus Operator.

@@ -1516,6 +1516,9 @@ spec:
                         description: The memory that each client may pin on each device, such as 4Gi.
                         pattern: ^[+-]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                         x-kubernetes-int-or-string: true
+                      multiUser:
+                        description: Serves clients of different user ids at once, with no isolation between them.
+                        type: boolean
                     type: object
                     x-kubernetes-validations:
                     - message: defaultActiveThreadPercentage must be from 1 to 100

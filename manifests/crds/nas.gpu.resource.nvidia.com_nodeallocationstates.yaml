@@ -234,6 +234,9 @@ spec:
                                     description: The memory that each client may pin on each device, such as 4Gi.
                                     pattern: ^[+-]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                                     x-kubernetes-int-or-string: true
+                                  multiUser:
+                                    description: Serves clients of different user ids at once, with no isolation between them.
+                                    type: boolean
                                 type: object
                               strategy:
                                 default: TimeSlicing
@@ -288,6 +291,9 @@ spec:
                               description: The memory that each client may pin on each device, such as 4Gi.
                               pattern: ^[+-]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                               x-kubernetes-int-or-string: true
+                            multiUser:
+                              description: Serves clients of different user ids at once, with no isolation between them.
+                              type: boolean
                           type: object
                         strategy:
                           default: TimeSlicing
@@ -844,6 +850,9 @@ spec:
                               description: The memory that each client may pin on each device, such as 4Gi.
                               pattern: ^[+-]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                               x-kubernetes-int-or-string: true
+                            multiUser:
+                              description: Serves clients of different user ids at once, with no isolation between them.
+                              type: boolean
                           type: object
                         strategy:
                           default: TimeSlicing

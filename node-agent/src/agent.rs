@@ -25,6 +25,7 @@ mod sharing;
 mod specs;
 mod status;
 mod strays;
+mod usage;
 mod v1;
 
 use std::collections::BTreeMap;
@@ -104,6 +105,13 @@ impl Agent {
             Event::Unprepare { uid } => self.unprepare(&uid),
             Event::Fault { uuid, kind } => self.note_fault(uuid, kind, now),
             Event::DriverLoaded(result) => self.driver_loaded(result, now),
+            Event::CommonEditsChecked(check) => self.specs.see_common_edits(check),
+            Event::HoldersFound { index, holders } => {
+                self.gpus
+                    .get_mut(index as usize)
+                    .into_iter()
+                    .for_each(|gpu| gpu.see_holders(&holders));
+            }
             Event::GpuDone { index, result } => self.gpu_done(index as usize, result, now),
             Event::Saved(result) => self.journal.saved(result, now),
             Event::SpecsListed(result) => self.specs.listed(result, &self.config, now),

@@ -65,6 +65,9 @@ pub(crate) struct Fault {
     pub time: Timestamp,
     /// A health check has shown the fault, so a clean one will show the repair.
     pub marked: bool,
+    /// A memory error has followed the XID, which was of another kind.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub memory_followed: bool,
     /// The Node's request for a recheck as it stood at the fault, once that is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub recheck: Option<String>,

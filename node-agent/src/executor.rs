@@ -7,6 +7,7 @@ mod gpus;
 mod kubelet;
 mod metrics;
 mod restart;
+mod usage;
 mod v1;
 
 use std::collections::BTreeMap;
@@ -21,7 +22,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{error, info, warn};
 
 use self::metrics::Metrics;
-use crate::host::{self, DriverRoot, Installation, Sharing, Specs, Store};
+use crate::host::{self, CommonEdits, DriverRoot, Installation, Sharing, Specs, Store};
 use crate::options::Options;
 
 const LOCK_POLL: Duration = Duration::from_millis(100);
@@ -34,7 +35,7 @@ type Events = mpsc::UnboundedSender<Event>;
 
 pub async fn run(options: &Options, node: &str) -> anyhow::Result<()> {
     let mut stop = std::pin::pin!(gpu_dra_daemon::stop_signal()?);
-    let metrics = Metrics::new();
+    let metrics = Metrics::new(options.usage_metrics);
     if let Some(address) = options.daemon.address() {
         gpu_dra_daemon::serve(address, metrics.readiness.clone(), metrics.registry()).await?;
     }
@@ -52,6 +53,9 @@ pub async fn run(options: &Options, node: &str) -> anyhow::Result<()> {
     let last_door = stored.checkpoint.as_ref().map_or(FrontDoor::Classic, Checkpoint::front_door);
     let front_door = served.unwrap_or(Some(last_door));
     (config.front_door, api.front_door) = (front_door, front_door);
+    if let Some(usage) = metrics.usage.clone() {
+        tokio::spawn(usage.follow_pods(api.clone(), config.rescan_interval));
+    }
     let agent = Agent::new(config, stored);
     info!(node, version = env!("CARGO_PKG_VERSION"), ?front_door, "started");
 
@@ -67,7 +71,8 @@ pub async fn run(options: &Options, node: &str) -> anyhow::Result<()> {
         tokio::spawn(api.clone().watch_layouts(name.into(), events.clone()));
     }
     let host = Host {
-        sharing: Arc::new(options.sharing()),
+        sharing: Sharing::new(options.host()),
+        common_edits: CommonEdits::new(options.hooks(), options.proc_root.clone()),
         root: options.driver_root(),
         proc_root: options.proc_root.clone(),
         store,
@@ -152,7 +157,8 @@ struct Host {
     proc_root: PathBuf,
     store: Store,
     specs: Specs,
-    sharing: Arc<Sharing>,
+    sharing: Sharing,
+    common_edits: CommonEdits,
     driver: OnceLock<Installation>,
 }
 
@@ -193,6 +199,7 @@ impl Executor {
             wake_at = decision.wake_at.map(|elapsed| started + elapsed);
             self.metrics.set_ready(agent.readiness());
             self.calls.set_health(agent.device_health());
+            self.metrics.usage.iter().for_each(|usage| usage.set_devices(agent.claimed_devices()));
         }
     }
 
@@ -205,21 +212,11 @@ impl Executor {
             // The receiver is gone only while the process ends.
             let _ = events.send(event);
         };
-        let (host, api) = (self.host.clone(), self.api.clone());
+        let (host, api, events) = (self.host.clone(), self.api.clone(), self.events.clone());
         match step {
             Step::Answer { call, result } => self.calls.answer(call, result),
             Step::Gpu { index, step } => {
-                let (events, metrics) = (self.events.clone(), self.metrics.clone());
-                let start = || {
-                    gpus::Worker::start(
-                        host.driver().nvml.clone(),
-                        index,
-                        events,
-                        metrics,
-                        host.sharing.clone(),
-                        host.proc_root.clone(),
-                    )
-                };
+                let start = || gpus::Worker::start(host, index, events, self.metrics.clone());
                 self.gpus.entry(index).or_insert_with(start).run(step, done);
             }
             Step::ReadClaim { ticket, claim } => {
@@ -254,15 +251,19 @@ impl Executor {
                 let result = api.report_devices(&claim, &pool, &devices).await;
                 Event::DevicesReported { uid: claim.uid, result }
             }),
-            Step::LoadDriver => blocking(done, move || host.load_driver()),
+            Step::LoadDriver => blocking(done, move || host.load_driver(&events)),
             Step::SaveCheckpoint(it) => blocking(done, move || Event::Saved(host.store.save(&it))),
-            Step::ListSpecs => blocking(done, move || Event::SpecsListed(host.specs.list())),
+            Step::ListSpecs => blocking(done, move || {
+                host.driver.get().inspect(|driver| host.check_common_edits(driver, &events));
+                Event::SpecsListed(host.specs.list())
+            }),
             Step::WriteSpec { uid, devices } => blocking(done, move || {
                 let Host { specs, proc_root, sharing, .. } = &*host;
                 Event::SpecChanged(specs.write(
                     &uid,
                     &devices,
                     host.driver(),
+                    host.common_edits.get(),
                     proc_root,
                     &sharing.host,
                 ))
@@ -336,14 +337,17 @@ impl Host {
         self.driver.get().expect("the agent knows of GPUs only once the driver is loaded")
     }
 
-    fn load_driver(&self) -> Event {
-        Event::DriverLoaded(self.root.load().map(|loaded| {
-            let Installation { nvml_file, driver, libraries, hook, .. } = &loaded;
-            info!(file = ?nvml_file, driver.version, gpus = driver.gpu_count, ?hook, "loaded NVML");
-            if libraries.is_empty() {
-                warn!("containers will get no driver libraries; set --driver-root to the driver's");
-            }
+    fn load_driver(&self, events: &Events) -> Event {
+        Event::DriverLoaded(self.root.load(&self.proc_root).map(|loaded| {
+            let Installation { nvml_file, driver, .. } = &loaded;
+            info!(file = ?nvml_file, driver.version, gpus = driver.gpu_count, "loaded NVML");
+            self.check_common_edits(&loaded, events);
             self.driver.get_or_init(|| loaded).driver.clone()
         }))
+    }
+
+    fn check_common_edits(&self, driver: &Installation, events: &Events) {
+        // The receiver is gone only while the process ends.
+        let _ = events.send(Event::CommonEditsChecked(self.common_edits.check(driver)));
     }
 }

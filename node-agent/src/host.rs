@@ -1,10 +1,13 @@
 //! Blocking access to the node: its driver, its GPUs, its disk and its processes.
 
 mod cdi;
+mod common_edits;
 mod containers;
+mod driver_files;
 mod driver_root;
-mod files;
+pub mod files;
 mod gpu;
+mod hook;
 mod nodes;
 mod sharing;
 mod store;
@@ -14,9 +17,12 @@ use std::path::Path;
 use anyhow::Context;
 
 pub use cdi::{Specs, cdi_id};
-pub use containers::{find_containers, processes_with_access};
+pub use common_edits::CommonEdits;
+pub use containers::{find_containers, holders, processes, processes_with_access};
 pub use driver_root::{DriverRoot, Installation};
-pub use gpu::{GpuDriver, watch_faults};
+pub use gpu::{GpuDriver, scan_all};
+pub use hook::Hooks;
+pub use nodes::Nodes;
 pub use sharing::Sharing;
 pub use store::Store;
 

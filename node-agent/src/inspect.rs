@@ -2,37 +2,21 @@
 
 use std::fmt::Write as _;
 use std::io::{self, Write as _};
-use std::sync::mpsc;
-use std::time::Instant;
 
 use anyhow::anyhow;
-use gpu_dra_agent::{Agent, Event, GpuStep, Now, Stored};
+use gpu_dra_agent::{Agent, Event, GpuResult, Now, Scan, Stored};
 use gpu_dra_crds::{AllocatableGpu, NodeAllocationStateStatus};
-use gpu_dra_nvml::{Error, ErrorKind};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::host::{GpuDriver, Installation};
+use crate::host::{Installation, scan_all};
 use crate::options::{Format, Options};
 
 pub fn run(options: &Options, format: Format) -> anyhow::Result<()> {
-    let installation = options.driver_root().load().map_err(|failure| anyhow!(failure.message))?;
-    let status = look(options, &installation)?;
-    let unhealthy = status.condition("GpusHealthy").filter(|it| it.status != "True");
+    let installation = options.load_driver().map_err(|failure| anyhow!(failure.message))?;
+    let status = look(options, &installation, scan_all(&installation, options.nvml_timeout()))?;
     let output = match format {
-        Format::Text => text(&installation, &status, unhealthy.map(|it| &*it.message))?,
-        Format::Json => {
-            let profiles = status.allocatable_devices.iter().filter_map(|it| it.mig.as_ref());
-            let report = json!({
-                "version": 1,
-                "library": installation.nvml_file.to_string_lossy(),
-                "driverVersion": installation.driver.version,
-                "cudaDriverVersion": installation.driver.cuda_version,
-                "gpus": status.gpus().collect::<Vec<_>>(),
-                "profiles": profiles.collect::<Vec<_>>(),
-                "problem": unhealthy.map(|it| &it.message),
-            });
-            format!("{report:#}\n")
-        }
+        Format::Text => text(&installation, &status)?,
+        Format::Json => format!("{:#}\n", json(&installation, &status)),
     };
     match io::stdout().write_all(output.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
@@ -40,36 +24,46 @@ pub fn run(options: &Options, format: Format) -> anyhow::Result<()> {
     }
 }
 
-fn look(
+/// The status that an agent would publish first.
+pub fn look(
     options: &Options,
     installation: &Installation,
+    scans: Vec<gpu_dra_nvml::Result<Scan>>,
 ) -> anyhow::Result<NodeAllocationStateStatus> {
     let config = options.config("")?;
-    let deadline = Instant::now() + config.nvml_timeout;
     let now = Now { wall: jiff::Timestamp::now(), ..Now::default() };
     let mut agent = Agent::new(config, Stored { checkpoint: options.store().peek(), damage: None });
     agent.observe(Event::SpecsListed(options.specs().list()), now);
     agent.observe(Event::DriverLoaded(Ok(installation.driver.clone())), now);
     // A new agent's first step on each GPU is a scan.
     agent.decide(now);
-    let start_scan = |index| {
-        let (sender, scan) = mpsc::channel();
-        let mut gpu = GpuDriver::new(installation.nvml.clone(), index, |_| Ok(()));
-        std::thread::spawn(move || sender.send(gpu.run(&GpuStep::Scan)));
-        (index, scan)
-    };
-    for (index, scan) in (0..installation.driver.gpu_count).map(start_scan).collect::<Vec<_>>() {
-        let result = scan.recv_timeout(deadline.saturating_duration_since(Instant::now()));
-        let result = result.unwrap_or(Err(Error { call: "the scan", kind: ErrorKind::Timeout }));
+    for (index, scan) in (0..).zip(scans) {
+        let result = scan.map(|scan| GpuResult::Scanned(Box::new(scan)));
         agent.observe(Event::GpuDone { index, result }, now);
     }
     Ok(agent.status(now))
 }
 
+fn problem(status: &NodeAllocationStateStatus) -> Option<&str> {
+    status.condition("GpusHealthy").filter(|it| it.status != "True").map(|it| &*it.message)
+}
+
+pub fn json(installation: &Installation, status: &NodeAllocationStateStatus) -> Value {
+    let profiles = status.allocatable_devices.iter().filter_map(|it| it.mig.as_ref());
+    json!({
+        "version": 1,
+        "library": installation.nvml_file.to_string_lossy(),
+        "driverVersion": installation.driver.version,
+        "cudaDriverVersion": installation.driver.cuda_version,
+        "gpus": status.gpus().collect::<Vec<_>>(),
+        "profiles": profiles.collect::<Vec<_>>(),
+        "problem": problem(status),
+    })
+}
+
 fn text(
     installation: &Installation,
     status: &NodeAllocationStateStatus,
-    problem: Option<&str>,
 ) -> Result<String, std::fmt::Error> {
     let (driver, file) = (&installation.driver, installation.nvml_file.display());
     let mut out = format!("Driver {}, CUDA {}, from {file}\n", driver.version, driver.cuda_version);
@@ -106,6 +100,6 @@ fn text(
             )?;
         }
     }
-    problem.map_or(Ok(()), |problem| writeln!(out, "\nUnavailable: {problem}"))?;
+    problem(status).map_or(Ok(()), |problem| writeln!(out, "\nUnavailable: {problem}"))?;
     Ok(out)
 }

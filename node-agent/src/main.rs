@@ -2,10 +2,12 @@
 //!
 //! The library decides. `executor` carries its steps out, with `host` for all that is on the node.
 
+mod cdi_hook;
 mod executor;
 mod host;
 mod inspect;
 mod options;
+mod selftest;
 
 use anyhow::Context;
 use clap::Parser;
@@ -15,11 +17,13 @@ use options::{Command, Options};
 
 fn main() {
     let options = Options::parse();
-    let result = match options.command {
+    let result = match &options.command {
         Some(Command::Inspect { output }) => {
             init_logging(options.daemon.log_format, "warn");
-            inspect::run(&options, output)
+            inspect::run(&options, *output)
         }
+        Some(Command::Selftest(arguments)) => selftest::run(&options, arguments),
+        Some(Command::CdiHook(arguments)) => cdi_hook::run(arguments),
         None => {
             init_logging(options.daemon.log_format, "info,kube=error");
             run(&options)

@@ -6,11 +6,12 @@ use std::time::Duration;
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, Subcommand, ValueEnum};
 use gpu_dra_agent::{Config, ExistingMig};
-use gpu_dra_crds::FrontDoor;
 use gpu_dra_crds::names::{DEFAULT_NAMESPACE, DRIVER};
+use gpu_dra_crds::{Failure, FrontDoor};
 use gpu_dra_kubelet::Plugin;
 
-use crate::host::{self, DriverRoot, Sharing, Specs, Store};
+use crate::host::{self, DriverRoot, Hooks, Installation, Specs, Store};
+use crate::{cdi_hook, selftest};
 
 /// Makes a node's GPUs match its ledger and hands them to the kubelet.
 #[derive(Parser)]
@@ -59,9 +60,15 @@ pub struct Options {
     #[arg(long, env = "NVML_LIBRARY", global = true, value_name = "PATH", value_parser = absolute)]
     nvml_library: Option<PathBuf>,
 
-    /// nvidia-cdi-hook or nvidia-ctk, as the host sees it [default: found under the driver root]
+    /// nvidia-cdi-hook or nvidia-ctk, as the host sees it [default: one under the driver root, or
+    /// else gpu-dra's own hook]
     #[arg(long, env = "CDI_HOOK", global = true, value_name = "PATH", value_parser = absolute)]
     cdi_hook: Option<PathBuf>,
+
+    /// Where the agent puts its own CDI hook, as the host sees it
+    #[arg(long, env = "HOOK_ROOT", global = true, value_name = "DIR",
+          default_value = "/run/gpu-dra/hook", value_parser = absolute)]
+    hook_root: PathBuf,
 
     /// The host's /proc
     #[arg(long, env = "PROC_ROOT", global = true, value_name = "DIR", default_value = "/proc",
@@ -83,13 +90,13 @@ pub struct Options {
     layout_config: Option<String>,
 
     /// Where the pipes of MPS daemons lie, as the host sees it
-    #[arg(long, env = "MPS_ROOT", value_name = "DIR", default_value = "/run/gpu-dra/mps",
+    #[arg(long, env = "MPS_ROOT", global = true, value_name = "DIR", default_value = "/run/gpu-dra/mps",
           value_parser = absolute)]
     mps_root: PathBuf,
 
     /// A process of the host, such as /proc/1, in whose namespaces NVIDIA's programs run
     /// [default: the agent's own]
-    #[arg(long, env = "HOST_PROCESS", value_name = "DIR", value_parser = absolute)]
+    #[arg(long, env = "HOST_PROCESS", global = true, value_name = "DIR", value_parser = absolute)]
     host_process: Option<PathBuf>,
 
     /// How often to look for changes that others made to the GPUs
@@ -107,17 +114,26 @@ pub struct Options {
           default_value_t = Config::FAULT_HOLD_SECONDS)]
     fault_hold: u64,
 
+    /// Add each claimed device's usage to /metrics, with the names of its namespace, claim and pods
+    #[arg(long, env = "USAGE_METRICS")]
+    pub usage_metrics: bool,
+
     #[command(flatten)]
     pub daemon: gpu_dra_daemon::Flags,
 }
 
-#[derive(Clone, Copy, Subcommand)]
+#[derive(Subcommand)]
 pub enum Command {
     /// Print the GPUs, profiles and instances that the agent sees, and change nothing
     Inspect {
         #[arg(short, long, value_enum, default_value = "text")]
         output: Format,
     },
+    /// Check this node's driver, GPUs and container runtime; changes nothing without --allow-changes
+    Selftest(selftest::Arguments),
+    /// What the container runtime runs for a container with a claim
+    #[command(hide = true)]
+    CdiHook(cdi_hook::Arguments),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -140,10 +156,14 @@ impl Options {
         let mut config = Config::new(node, &host::boot_id(&self.proc_root)?);
         config.existing_mig = self.existing_mig;
         config.rescan_interval = Duration::from_secs(self.rescan_interval);
-        config.nvml_timeout = Duration::from_secs(self.nvml_timeout);
+        config.nvml_timeout = self.nvml_timeout();
         config.fault_hold = Duration::from_secs(self.fault_hold);
         config.follows_layouts = self.layout_config().is_some();
         Ok(config)
+    }
+
+    pub fn nvml_timeout(&self) -> Duration {
+        Duration::from_secs(self.nvml_timeout)
     }
 
     /// An empty name, as a template may leave it, means none.
@@ -151,9 +171,16 @@ impl Options {
         self.layout_config.as_deref().map(str::trim).filter(|name| !name.is_empty())
     }
 
-    pub fn sharing(&self) -> Sharing {
-        let (process, folder) = (self.host_process.clone(), self.mps_root.clone());
-        Sharing::new(gpu_dra_sharing::Host { process, folder })
+    pub fn host(&self) -> gpu_dra_sharing::Host {
+        gpu_dra_sharing::Host { process: self.host_process.clone(), folder: self.mps_root.clone() }
+    }
+
+    pub fn hooks(&self) -> Hooks {
+        Hooks { host: self.host(), named: self.cdi_hook.clone(), folder: self.hook_root.clone() }
+    }
+
+    pub fn load_driver(&self) -> Result<Installation, Failure> {
+        self.driver_root().load(&self.proc_root)
     }
 
     pub fn driver_root(&self) -> DriverRoot {
@@ -163,7 +190,6 @@ impl Options {
             here: self.container_driver_root.as_ref().unwrap_or(&self.driver_root).clone(),
             search_path: folders.filter(|it| !it.is_empty()).map(PathBuf::from).collect(),
             nvml_library: self.nvml_library.clone(),
-            cdi_hook: self.cdi_hook.clone(),
         }
     }
 

@@ -215,6 +215,15 @@ pub enum Event {
         kind: EventKind,
     },
     DriverLoaded(Result<Driver, Failure>),
+    /// What every container gets was looked up again. This comes before the driver counts as loaded,
+    /// and then with each listing of the CDI specs.
+    CommonEditsChecked(CommonEditsCheck),
+    /// The processes, outside claims' containers, that had a GPU open when a step found it in use.
+    /// This comes before that step's result.
+    HoldersFound {
+        index: u32,
+        holders: Vec<String>,
+    },
     GpuDone {
         index: u32,
         result: nvml::Result<GpuResult>,
@@ -260,8 +269,20 @@ pub enum LiveClaim {
     Refused(String),
 }
 
+/// The state of the part that all CDI specs have in common.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CommonEditsCheck {
+    /// The specs that were written before are out of date.
+    pub has_changed: bool,
+    /// Why CUDA would start in no container.
+    pub no_cuda: Option<Failure>,
+    /// Why some programs will not find the driver's libraries.
+    pub incomplete: Option<Failure>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Driver {
+    /// Either version is empty if it cannot be found out.
     pub version: String,
     pub cuda_version: String,
     /// GPUs are numbered from 0, lost ones included.
@@ -286,6 +307,19 @@ pub struct Scan {
     pub health: Health,
     /// The GPU had to be opened again, as it must after a reset.
     pub was_reset: bool,
+    /// The queries that failed, and that allocation can do without.
+    pub unanswered: Vec<nvml::Error>,
+}
+
+/// A device that a claim can run something on.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClaimedDevice {
+    pub claim: ClaimInfo,
+    pub uuid: String,
+    /// The index of the GPU that it is, or is part of.
+    pub gpu: u32,
+    /// Empty for a whole GPU.
+    pub profile: String,
 }
 
 /// A GPU or a MIG device, as a CDI spec needs to know it.

@@ -210,6 +210,11 @@ pub async fn check_gpu_test4(world: &World) -> Result<()> {
 
 async fn gpu_test5_runs_unchanged(world: &World) -> Result<()> {
     run(world, &Spec::new().mig_gpus(1, models::A100_SXM4_40GB), &["compat/gpu-test5"]).await?;
+    check_gpu_test5(world).await?;
+    world.leave_nothing().await
+}
+
+pub async fn check_gpu_test5(world: &World) -> Result<()> {
     let world = world.in_namespace("gpu-test5");
     let mut all = Vec::new();
     for pod in replicas(&world, 6).await? {
@@ -222,13 +227,17 @@ async fn gpu_test5_runs_unchanged(world: &World) -> Result<()> {
         all.extend(got);
     }
     assert_eq!((names(&all), spread(&all)), (vec!["1c.2g.10gb"; 12], (12, 2)));
-    world.leave_nothing().await
+    Ok(())
 }
 
 async fn gpu_test6_and_gpu_test_mps_run_unchanged(world: &World) -> Result<()> {
     let hardware = Spec::new().gpus(2, models::A100_SXM4_40GB).mig_gpus(1, models::A100_SXM4_40GB);
     run(world, &hardware, &["compat/gpu-test6"]).await?;
     check_gpu_test6(world).await?;
+    run_gpu_test_mps(world).await
+}
+
+pub async fn run_gpu_test_mps(world: &World) -> Result<()> {
     import_sample_of(world, "compat/gpu-test-mps").await?;
     apply(world, &["compat/gpu-test-mps"]).await?;
     served(&world.in_namespace("sharing-demo"), "pod1", "ctr", 50, &[10240]).await?;

@@ -8,7 +8,7 @@ pub fn scenarios() -> Vec<Scenario> {
     scenarios![
         ControlPlane: the_scheduler_binds_a_pod_to_a_made_up_node;
         ControlPlane130: objects_outlive_a_restart_of_the_api_server;
-        Kubelets: containers_outlive_their_kubelet_but_not_a_reboot;
+        Kubelets: containers_outlive_their_kubelet_but_not_a_reboot, an_agent_sees_no_container_of_another_node;
         V1Kubelets: containers_outlive_their_kubelet_but_not_a_reboot;
         V1ControlPlane: the_scheduler_allocates_from_a_slice_and_serves_a_plain_request;
         NoDra: neither_api_is_served,
@@ -58,6 +58,26 @@ async fn containers_outlive_their_kubelet_but_not_a_reboot(world: &World) -> Res
             Ok(())
         })
         .await?;
+    world.leave_nothing().await
+}
+
+/// A made-up node's agent runs on the machine, as do the containers of every cluster.
+async fn an_agent_sees_no_container_of_another_node(world: &World) -> Result<()> {
+    let hardware = Spec::new().mig_gpus(1, models::A30);
+    world.start_controller(&[]).await?;
+    world.start_agent("n1", &hardware).await?;
+    world.mig_pod("p", &["4g.24gb"]).await?;
+    world.seen("p", "main").await?;
+
+    // This instance has the same device nodes as that container's.
+    let other = world.new_agent("made-up", &hardware).await?;
+    other.machine().cut(0, "4g.24gb", 0)?;
+    other.start(&[]).await?;
+    other.ready(world).await?;
+
+    let status = world.node_state("made-up").await?.status;
+    let states: Vec<_> = status.gpus().flat_map(|gpu| &gpu.instances).map(|it| it.state).collect();
+    assert_eq!(states, [gpu_dra_crds::InstanceState::Offered]);
     world.leave_nothing().await
 }
 

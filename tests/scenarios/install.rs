@@ -10,13 +10,15 @@ use gpu_dra_crds::names::{DRIVER, FINALIZER, LEASE};
 use gpu_dra_e2e::kind::Kind;
 use gpu_dra_e2e::manifests::{self, items, name};
 use gpu_dra_e2e::{Version, build, prelude::*};
+use nvml_sim::Layout;
 
+use crate::real_driver::{
+    check_libcuda, check_selftest_pod, driver_values, install_driver, show_kernel,
+};
 use crate::sharing;
 
 const CRD: Kind = Kind::new("apiextensions.k8s.io/v1", "CustomResourceDefinition");
 const STATE_CRD: &str = "nodeallocationstates.nas.gpu.resource.nvidia.com";
-/// Where the GPU Operator's driver container mounts its files.
-const DRIVER_ROOT: &str = "/run/nvidia/driver";
 
 pub fn scenarios() -> Vec<Scenario> {
     scenarios![
@@ -56,12 +58,14 @@ async fn the_chart_installs_upgrades_under_a_pod_and_uninstalls_only_when_unused
     world: &World,
 ) -> Result<()> {
     // For its hardware only: the agent that runs is the chart's.
-    let node =
-        world.new_agent("n1", &Spec::new().mig_gpus(1, models::A30).gpus(1, models::T4)).await?;
+    let hardware =
+        Spec::new().layout(Layout::GpuOperator).mig_gpus(1, models::A30).gpus(1, models::T4);
+    let node = world.new_agent("n1", &hardware).await?;
+    show_kernel(&node)?;
     let release = bare_cluster_with_release(world).await?;
     let system = world.in_namespace("gpu-system");
     kubectl(world, "label node n1 nvidia.com/dra.kubelet-plugin=true", None).await?;
-    let values = driver_values();
+    let values = driver_values(Layout::GpuOperator);
     let older = older_chart(&release.chart)?;
     helm(&system, &format!("install --create-namespace {values} gpu-dra"), Some(&older)).await?;
 
@@ -72,11 +76,13 @@ async fn the_chart_installs_upgrades_under_a_pod_and_uninstalls_only_when_unused
         }
     };
     system.wait_for(kind::NODE_STATE, "n1", says("LibraryNotFound")).await?;
-    mount_driver(&node)?;
+    install_driver(&node, Layout::GpuOperator)?;
     system.wait_for(kind::NODE_STATE, "n1", says("Ready")).await?;
     world.mig_pod("train", &["2g.12gb"]).await?;
     world.running("train").await?;
     world.seen("train", "main").await?;
+    check_libcuda(world, "train", "main").await?;
+    check_selftest_pod(&system, &release.chart, &values, "n1").await?;
 
     let values = format!("{values} --set logFormat=json");
     let upgrade = upgrade_under_the_pod(world, &system, &values, &release);
@@ -101,20 +107,6 @@ async fn the_chart_installs_upgrades_under_a_pod_and_uninstalls_only_when_unused
     world.get(kind::MIG_PARAMETERS, "2g.12gb").await.context("users' parameters must stay")?;
 
     install_plainly_and_hand_over_to_helm(&world.in_driver_namespace(), &release).await
-}
-
-/// The chart's values for nodes whose driver comes with [`mount_driver`].
-pub fn driver_values() -> String {
-    format!(
-        "--set nvidiaDriverRoot={DRIVER_ROOT} \
-         --set kubeletPlugin.extraArgs={{--proc-root=/host{DRIVER_ROOT}/proc}}"
-    )
-}
-
-pub fn mount_driver(node: &Agent) -> Result<()> {
-    let mut mount = Command::new("mount");
-    mount.args(["--bind", "--mkdir"]).arg(node.machine().driver_root()).arg(DRIVER_ROOT);
-    node.node()?.run(&mount).map(drop)
 }
 
 /// Takes away what the harness installed, and puts the image on the nodes.

@@ -13,6 +13,7 @@ mod layouts;
 mod monitoring;
 mod plugin;
 mod quick;
+mod real_driver;
 mod sharing;
 mod steering;
 mod takeover;
@@ -35,6 +36,7 @@ fn main() -> std::process::ExitCode {
     topic("monitoring", monitoring::scenarios());
     topic("layouts", layouts::scenarios());
     topic("plugin", plugin::scenarios());
+    topic("real_driver", real_driver::scenarios());
     topic("sharing", sharing::scenarios());
     topic("takeover", takeover::scenarios());
     topic("trust", trust::scenarios());

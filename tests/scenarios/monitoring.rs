@@ -35,7 +35,11 @@ fn log_entries(daemon: &Daemon) -> Result<Vec<Value>> {
 }
 
 pub async fn start(daemon: &Daemon) -> Result<String> {
-    daemon.start(&FLAGS).await?;
+    start_with(daemon, &[]).await
+}
+
+async fn start_with(daemon: &Daemon, flags: &[&str]) -> Result<String> {
+    daemon.start(&[&FLAGS, flags].concat()).await?;
     daemon.logged("serving /healthz").await?;
     let address = |entry: &Value| entry["address"].as_str().map(str::to_owned);
     log_entries(daemon)?.iter().find_map(address).context("it logged no address")
@@ -109,6 +113,35 @@ fn metrics_in(text: &str) -> BTreeSet<&str> {
         .collect()
 }
 
+async fn d9_usage_names_the_pod_of_each_device(
+    world: &World,
+    prometheus: &Prometheus,
+    agent: &Agent,
+) -> Result<()> {
+    world.gpu_pod("render").await?;
+    world.running("render").await?;
+    let (machine, namespace) = (agent.machine(), world.namespace());
+    let slice = machine.instances()?.remove(0);
+    machine.start_process(0, Some(slice.id))?;
+    machine.start_process(1, None)?;
+    machine.start_process(1, None)?;
+    let (claim, uuid) = (world.claim_of("train", "c0").await?, slice.uuid().unwrap_or_default());
+    let train = format!(
+        r#"{{namespace="{namespace}",pod="train",claim="{claim}",gpu="0",profile="2g.12gb",uuid="{uuid}"}}"#
+    );
+    for fact in [
+        &format!("gpu_dra_device_memory_used_bytes{train} == 256 * 2^20"),
+        &format!("gpu_dra_device_memory_total_bytes{train} < 12 * 2^30"),
+        r#"gpu_dra_device_memory_used_bytes{pod="render",gpu="1",profile=""} == 512 * 2^20"#,
+        r#"gpu_dra_device_utilization_ratio{pod="render"} == 0.5"#,
+        // NVML tells no utilisation of a slice.
+        r#"absent(gpu_dra_device_utilization_ratio{pod="train"})"#,
+    ] {
+        prometheus.answer(world, fact).await?;
+    }
+    Ok(())
+}
+
 async fn probes_logs_alerts_and_every_dashboard_query_work_on_real_daemons(
     world: &World,
 ) -> Result<()> {
@@ -122,7 +155,11 @@ async fn probes_logs_alerts_and_every_dashboard_query_work_on_real_daemons(
     let targets = [
         ("gpu-dra-controller", "n1", leader_address),
         ("gpu-dra-controller", "n2", start(&standby).await?),
-        ("gpu-dra-agent", "n1", start(&working).await?),
+        (
+            "gpu-dra-agent",
+            "n1",
+            start_with(&working, &["--usage-metrics", "--rescan-interval=1"]).await?,
+        ),
         ("gpu-dra-agent", "n2", start(&broken).await?),
     ];
     let prometheus = Prometheus::start(world, &targets).await?;
@@ -162,6 +199,12 @@ async fn probes_logs_alerts_and_every_dashboard_query_work_on_real_daemons(
     ] {
         prometheus.answer(world, fact).await?;
     }
+
+    d9_usage_names_the_pod_of_each_device(world, &prometheus, &working).await?;
+    ensure!(
+        !get(&targets[3].2, "/metrics", None)?.1.contains("gpu_dra_device_"),
+        "nobody asked for usage"
+    );
 
     let dashboard = read("manifests/monitoring/dashboard.json")?;
     let panels = serde_json::from_str::<Value>(&dashboard)?["panels"].take();

@@ -5,7 +5,7 @@ mod controller;
 mod convert;
 mod health;
 mod install;
-mod manifests;
+pub mod manifests;
 mod plugin;
 mod pools;
 mod recovery;

@@ -4,7 +4,9 @@ use std::ffi::OsString;
 use std::fs;
 use std::io::ErrorKind;
 use std::ops::Deref;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -40,18 +42,30 @@ impl Host {
         self.real_node().map_or_else(stand_in, |node| node.path(on_node))
     }
 
+    /// Makes a real node's `/proc` show the simulated driver, until its next boot.
+    pub fn load_kernel_module(&self) -> Result<()> {
+        let Some(node) = self.real_node() else { return Ok(()) };
+        let identity = |path: PathBuf| fs::metadata(path).map(|it| (it.dev(), it.ino()));
+        for name in ["devices", "driver"] {
+            let (simulated, place) = (self.machine.proc_root().join(name), format!("/proc/{name}"));
+            if identity(node.path(&place)?)? != identity(simulated.clone())? {
+                node.run(Command::new("mount").arg("--bind").arg(simulated).arg(place))?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn flags(&self) -> Result<Vec<OsString>> {
-        let machine = &self.machine;
-        let mut flags = vec![
-            ("--driver-root", machine.driver_root().into()),
-            ("--proc-root", machine.proc_root()),
-        ];
+        let mut flags = vec![("--driver-root", self.machine.driver_root().into())];
         if self.real_node().is_none() {
             fs::create_dir_all(self.path(KUBELET_ROOT)?.join("plugins_registry"))?;
             flags.extend([
                 ("--kubelet-root", self.path(KUBELET_ROOT)?),
                 ("--cdi-root", self.path(CDI_ROOT)?),
                 ("--mps-root", self.dir.join("mps")),
+                ("--hook-root", self.dir.join("hook")),
+                // It has no processes. The machine's own would show the containers of other clusters.
+                ("--proc-root", self.machine.proc_root()),
             ]);
         }
         Ok(flags
@@ -81,6 +95,11 @@ impl Agent {
     /// Its node, which must be one with a kubelet.
     pub fn node(&self) -> Result<&dev_cluster::Node> {
         self.host.real_node().with_context(|| format!("{} has no kubelet", self.node_name()))
+    }
+
+    /// For a node whose agent is a pod. One that is started from here does this by itself.
+    pub fn load_kernel_module(&self) -> Result<()> {
+        self.host.load_kernel_module()
     }
 
     /// Where the scenario finds the node's `/var/lib/kubelet`.

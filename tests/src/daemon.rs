@@ -9,6 +9,7 @@ use dev_cluster::{Process, Signal};
 use gpu_dra_crds::names::DEFAULT_NAMESPACE;
 use serde_json::json;
 
+use crate::agent::Host;
 use crate::world::PATIENCE;
 use crate::{Proxy, Site};
 
@@ -45,8 +46,8 @@ pub struct Daemon(Arc<Inner>);
 struct Inner {
     name: String,
     identity: Identity,
-    /// The flags that say where things are on its node.
-    fixed_flags: Vec<OsString>,
+    /// The node of an agent.
+    host: Option<Arc<Host>>,
     proxy: Option<Proxy>,
     last: Mutex<Run>,
 }
@@ -61,11 +62,11 @@ impl Daemon {
     pub(crate) async fn new(
         name: String,
         identity: Identity,
-        fixed_flags: Vec<OsString>,
+        host: Option<Arc<Host>>,
         proxied: bool,
     ) -> Result<Self> {
         let proxy = if proxied { Some(Proxy::start(identity.clone()).await?) } else { None };
-        Ok(Self(Arc::new(Inner { name, identity, fixed_flags, proxy, last: Mutex::default() })))
+        Ok(Self(Arc::new(Inner { name, identity, host, proxy, last: Mutex::default() })))
     }
 
     pub fn name(&self) -> &str {
@@ -80,7 +81,9 @@ impl Daemon {
     /// Like [`Self::start`]. The variables apply to this process only, not to a later restart.
     pub async fn start_with_env(&self, flags: &[&str], env: &[(&str, &str)]) -> Result<()> {
         self.kill().await;
-        let Inner { name, identity, fixed_flags, proxy, .. } = &*self.0;
+        let Inner { name, identity, host, proxy, .. } = &*self.0;
+        host.iter().try_for_each(|host| host.load_kernel_module())?;
+        let fixed_flags = host.as_ref().map_or(Ok(Vec::new()), |host| host.flags())?;
         let cluster = &identity.site.cluster;
         let kubeconfig = cluster.dir().join(format!("{name}.kubeconfig"));
         match proxy {

@@ -50,6 +50,10 @@ pub enum ErrorKind {
     Lost,
     #[error("the GPU needs a reset; run `nvidia-smi --gpu-reset`, or reboot the node")]
     ResetRequired,
+    #[error("the GPU has too little power; check its power cables")]
+    InsufficientPower,
+    #[error("the kernel has a problem with the GPU's interrupts; see the node's kernel log")]
+    InterruptProblem,
     /// Worth retrying. A monitoring daemon can cause it with no process listed.
     #[error("in use by a process, or held by a monitoring tool")]
     InUse,
@@ -80,6 +84,8 @@ impl Error {
             sys::nvmlReturn_enum_NVML_ERROR_FUNCTION_NOT_FOUND => ErrorKind::MissingFunction,
             sys::nvmlReturn_enum_NVML_ERROR_GPU_IS_LOST => ErrorKind::Lost,
             sys::nvmlReturn_enum_NVML_ERROR_RESET_REQUIRED => ErrorKind::ResetRequired,
+            sys::nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_POWER => ErrorKind::InsufficientPower,
+            sys::nvmlReturn_enum_NVML_ERROR_IRQ_ISSUE => ErrorKind::InterruptProblem,
             sys::nvmlReturn_enum_NVML_ERROR_IN_USE => ErrorKind::InUse,
             sys::nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_RESOURCES => {
                 ErrorKind::InsufficientResources
@@ -112,6 +118,11 @@ pub(crate) trait Absent<T>: Sized {
     fn if_found(self) -> Result<Option<T>> {
         self.absent_on(&[ErrorKind::NotFound])
     }
+
+    /// For what allocation can do without. A real failure is added to `unanswered`.
+    fn or_note(self, unanswered: &mut Vec<Error>) -> Option<T> {
+        self.if_supported().map_err(|error| unanswered.push(error)).ok().flatten()
+    }
 }
 
 impl<T> Absent<T> for Result<T> {
@@ -121,4 +132,8 @@ impl<T> Absent<T> for Result<T> {
             other => other.map(Some),
         }
     }
+}
+
+pub(crate) fn not_found(call: &'static str) -> Error {
+    Error { call, kind: ErrorKind::NotFound }
 }

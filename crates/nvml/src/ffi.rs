@@ -103,6 +103,8 @@ plain!(
     u32,
     u64,
     sys::nvmlMemory_t,
+    sys::nvmlMemory_v2_t,
+    sys::nvmlUtilization_t,
     sys::nvmlPciInfo_t,
     sys::nvmlProcessInfo_t,
     sys::nvmlEventData_t
@@ -169,12 +171,14 @@ impl Library {
     }
 
     getters! {
-        cuda_driver_version() -> i32 = nvmlSystemGetCudaDriverVersion_v2;
+        // The second version of this call opens libcuda.so.1, which is not on our loader's path.
+        cuda_driver_version() -> i32 = nvmlSystemGetCudaDriverVersion;
         device_count() -> u32 = nvmlDeviceGetCount_v2;
         device(index: u32) -> Device = nvmlDeviceGetHandleByIndex_v2;
         minor(device: Device) -> u32 = nvmlDeviceGetMinorNumber;
         pci(device: Device) -> sys::nvmlPciInfo_t = nvmlDeviceGetPciInfo_v3;
         memory(device: Device) -> sys::nvmlMemory_t = nvmlDeviceGetMemoryInfo;
+        utilization(device: Device) -> sys::nvmlUtilization_t = nvmlDeviceGetUtilizationRates;
         architecture(device: Device) -> u32 = nvmlDeviceGetArchitecture;
         brand(device: Device) -> u32 = nvmlDeviceGetBrand;
         virtualization(device: Device) -> u32 = nvmlDeviceGetVirtualizationMode;
@@ -219,6 +223,14 @@ impl Library {
 
     pub fn name(&self, device: Device) -> Result<String> {
         read_text(|buffer, size| call!(self.symbols, nvmlDeviceGetName(device.0, buffer, size)))
+    }
+
+    /// Unlike the first version, this does not count what the driver reserves as used.
+    pub fn memory_in_use(&self, device: Device) -> Result<sys::nvmlMemory_v2_t> {
+        let version = size_of::<sys::nvmlMemory_v2_t>() as u32 | 2 << 24;
+        let mut memory = sys::nvmlMemory_v2_t { version, ..blank() };
+        call!(self.symbols, nvmlDeviceGetMemoryInfo_v2(device.0, &mut memory))?;
+        Ok(memory)
     }
 
     /// Major and minor.

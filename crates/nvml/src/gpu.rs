@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use nvml_wrapper_sys::bindings as sys;
 
-use crate::error::{Absent, Result};
+use crate::error::{Absent, Error, Result};
 use crate::{Profile, ffi, topology};
 
 /// An open GPU. It keeps its handle and, once read, its profiles.
@@ -41,6 +41,8 @@ pub struct GpuInfo {
     pub numa_node: Option<u32>,
     /// The PCI bus ids of the GPUs and switches at the far ends of its active NVLinks.
     pub nvlink_peers: Vec<String>,
+    /// The failed queries for values that only describe the GPU. Those values are empty or unknown.
+    pub unanswered: Vec<Error>,
 }
 
 /// A process that has the GPU open for compute or graphics.
@@ -55,30 +57,21 @@ pub struct Process {
 impl Gpu {
     pub(crate) fn open(library: Arc<ffi::Library>, index: u32) -> Result<Self> {
         let device = library.device(index)?;
-        let pci = library.pci(device)?;
-        let (major, minor) = library.compute_capability(device)?;
-        let info = GpuInfo {
-            index,
-            minor: library.minor(device)?,
-            uuid: library.uuid(device)?,
-            product_name: library.name(device)?,
-            brand: brand_name(library.brand(device).if_supported()?).into(),
-            architecture: architecture_name(library.architecture(device).if_supported()?).into(),
-            cuda_compute_capability: format!("{major}.{minor}"),
-            memory_bytes: library.memory(device).if_supported()?.map_or(0, |memory| memory.total),
-            pci_bus_id: ffi::text(&pci.busId),
-            pci_device_id: pci.pciDeviceId,
-            pci_subsystem_id: pci.pciSubSystemId,
-            vgpu_guest: library.virtualization(device).if_supported()?
-                == Some(sys::nvmlGpuVirtualizationMode_NVML_GPU_VIRTUALIZATION_MODE_VGPU),
-            numa_node: topology::numa_node(&library, device),
-            nvlink_peers: topology::nvlink_peers(&library, device),
-        };
+        let info = read_info(&library, device, index)?;
         Ok(Self { library, device, profiles: OnceLock::new(), info })
     }
 
+    /// As it was read when the GPU was opened.
     pub fn info(&self) -> &GpuInfo {
         &self.info
+    }
+
+    /// The same, but asked for again if a query had failed.
+    pub fn fullest_info(&self) -> Result<GpuInfo> {
+        if self.info.unanswered.is_empty() {
+            return Ok(self.info.clone());
+        }
+        read_info(&self.library, self.device, self.info.index)
     }
 
     /// The processes on the GPU and on all its instances, ordered by pid.
@@ -98,6 +91,38 @@ impl Gpu {
         processes.dedup();
         Ok(processes)
     }
+}
+
+/// Allocation needs the UUID, the minor number for the device node, and the memory, after which
+/// profiles are named. The rest only describes the GPU.
+fn read_info(library: &ffi::Library, device: ffi::Device, index: u32) -> Result<GpuInfo> {
+    let memory_bytes = library.memory(device).if_supported()?.map_or(0, |memory| memory.total);
+    let mut unanswered = Vec::new();
+    let pci = library.pci(device).or_note(&mut unanswered);
+    let capability = library.compute_capability(device).or_note(&mut unanswered);
+    let name = library.name(device).or_note(&mut unanswered);
+    Ok(GpuInfo {
+        index,
+        minor: library.minor(device)?,
+        uuid: library.uuid(device)?,
+        // Profiles are published by product, so models without a name must still differ.
+        product_name: name.unwrap_or_else(|| format!("Unknown {}MiB", memory_bytes >> 20)),
+        brand: brand_name(library.brand(device).or_note(&mut unanswered)).into(),
+        architecture: architecture_name(library.architecture(device).or_note(&mut unanswered))
+            .into(),
+        cuda_compute_capability: capability
+            .map(|(major, minor)| format!("{major}.{minor}"))
+            .unwrap_or_default(),
+        memory_bytes,
+        pci_bus_id: pci.map(|pci| ffi::text(&pci.busId)).unwrap_or_default(),
+        pci_device_id: pci.map_or(0, |pci| pci.pciDeviceId),
+        pci_subsystem_id: pci.map_or(0, |pci| pci.pciSubSystemId),
+        vgpu_guest: library.virtualization(device).or_note(&mut unanswered)
+            == Some(sys::nvmlGpuVirtualizationMode_NVML_GPU_VIRTUALIZATION_MODE_VGPU),
+        numa_node: topology::numa_node(library, device),
+        nvlink_peers: topology::nvlink_peers(library, device),
+        unanswered,
+    })
 }
 
 /// NVML writes all ones where it means the whole GPU.

@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 use nvml_wrapper_sys::bindings as sys;
 
-use crate::error::{Absent, ErrorKind, Result};
+use crate::error::{Absent, Error, ErrorKind, Result};
 use crate::gpu::instance_id;
 use crate::{Gpu, ffi};
 
 const XID: u64 = sys::nvmlEventTypeXidCriticalError as u64;
 const DOUBLE_BIT_ECC: u64 = sys::nvmlEventTypeDoubleBitEccError as u64;
 
-/// What a GPU that answers says of itself. What it cannot tell counts as well.
+/// What a GPU that answers says of itself. A mark that it cannot tell is not set.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Health {
     /// Since the last reset or driver load.
@@ -22,12 +22,29 @@ pub struct Health {
     pub row_remap_failed: bool,
     /// The driver asks for a reset, a reboot or a drain. Drivers before 570 never do.
     pub recovery_needed: bool,
+    /// The three marks of memory faults prove nothing. NVML hides the error count in MIG mode, and
+    /// the rows too while there are instances.
+    pub memory_unknown: bool,
+    /// The first query that failed.
+    pub unanswered: Option<Error>,
 }
 
 impl Health {
-    /// Whether no mark of a fault is left.
+    /// Whether no mark of a fault shows.
     pub fn is_clean(&self) -> bool {
-        *self == Self::default()
+        Self { memory_unknown: false, unanswered: None, ..*self } == Self::default()
+    }
+
+    /// Keeps the marks of an earlier check that this one could not look for.
+    pub fn with_marks_of(mut self, earlier: &Self) -> Self {
+        if self.memory_unknown {
+            self.uncorrected_ecc_errors =
+                self.uncorrected_ecc_errors.max(earlier.uncorrected_ecc_errors);
+            self.row_remap_pending |= earlier.row_remap_pending;
+            self.row_remap_failed |= earlier.row_remap_failed;
+        }
+        self.recovery_needed |= self.unanswered.is_some() && earlier.recovery_needed;
+        self
     }
 }
 
@@ -51,6 +68,12 @@ impl EventKind {
         // context-switch timeout.
         matches!(self, Self::Xid(13 | 31 | 43 | 45 | 68 | 109))
     }
+
+    pub fn is_memory_error(self) -> bool {
+        // Double-bit error, row remapping and its failure, a high rate of single-bit errors,
+        // contained and uncontained errors, and an unrecovered one.
+        matches!(self, Self::DoubleBitEcc | Self::Xid(48 | 63 | 64 | 92 | 94 | 95 | 140))
+    }
 }
 
 /// One GPU's XID and uncorrectable ECC events, from the moment of subscribing.
@@ -65,18 +88,29 @@ impl Gpu {
     pub fn health(&self) -> Result<Health> {
         let (library, device) = (&self.library, self.device);
         self.probe()?;
-        let (row_remap_pending, row_remap_failed) =
-            library.row_remapping(device).if_supported()?.unwrap_or_default();
+        let mut unanswered = Vec::new();
+        let rows = library.row_remapping(device).or_note(&mut unanswered);
         let uncorrected = sys::nvmlMemoryErrorType_enum_NVML_MEMORY_ERROR_TYPE_UNCORRECTED;
-        let ecc_errors =
-            library.ecc_errors(device, uncorrected, sys::nvmlEccCounterType_enum_NVML_VOLATILE_ECC);
-        let recovery_action =
-            library.field(device, sys::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION).if_known()?;
+        let ecc_errors = library
+            .ecc_errors(device, uncorrected, sys::nvmlEccCounterType_enum_NVML_VOLATILE_ECC)
+            .or_note(&mut unanswered);
+        // A GPU that remaps no rows is judged by its count, unless MIG mode is what hides them.
+        let is_counted = || {
+            ecc_errors.is_some() && self.mig_mode().is_ok_and(|it| it.is_none_or(|it| !it.current))
+        };
+        let memory_unknown = !unanswered.is_empty() || (rows.is_none() && !is_counted());
+        let recovery_action = library
+            .field(device, sys::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)
+            .if_known()
+            .or_note(&mut unanswered);
+        let (row_remap_pending, row_remap_failed) = rows.unwrap_or_default();
         Ok(Health {
-            uncorrected_ecc_errors: ecc_errors.if_supported()?.unwrap_or(0),
+            uncorrected_ecc_errors: ecc_errors.unwrap_or(0),
             row_remap_pending,
             row_remap_failed,
-            recovery_needed: recovery_action.is_some_and(|action| action != 0),
+            recovery_needed: recovery_action.flatten().is_some_and(|action| action != 0),
+            memory_unknown,
+            unanswered: unanswered.first().copied(),
         })
     }
 

@@ -5,7 +5,7 @@
 
 use nvml_wrapper_sys::bindings as sys;
 
-use crate::error::{Absent, Error, ErrorKind, Result};
+use crate::error::{Absent, Error, ErrorKind, Result, not_found};
 use crate::{Gpu, Placement, Profile, ffi};
 
 /// More than any driver knows.
@@ -43,8 +43,10 @@ impl Gpu {
         if !self.mig_mode()?.is_some_and(|mode| mode.current) {
             return Ok(Vec::new());
         }
+        // Instances are listed by profile, so without any the GPU would pass for empty.
+        let profiles = Some(self.profiles()?).filter(|it| !it.is_empty());
         let mut instances = Vec::new();
-        for profile in self.profiles()? {
+        for profile in profiles.ok_or(not_found("nvmlDeviceGetGpuInstanceProfileInfo"))? {
             for handle in self.library.gpu_instances(self.device, profile.id)? {
                 let info = self.library.gpu_instance_info(handle)?;
                 let compute_instances = self.compute_instances(handle, info.id)?;
@@ -150,11 +152,15 @@ impl Gpu {
         instance: ffi::GpuInstance,
     ) -> Result<Vec<sys::nvmlComputeInstanceProfileInfo_t>> {
         let shared = sys::NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED;
-        COMPUTE_PROFILE_CONSTANTS
+        let profiles: Vec<_> = COMPUTE_PROFILE_CONSTANTS
             .filter_map(|constant| {
                 self.library.compute_profile(instance, constant, shared).if_known().transpose()
             })
-            .collect()
+            .collect::<Result<_>>()?;
+        // Without any, the instance would pass for bare.
+        Some(profiles)
+            .filter(|it| !it.is_empty())
+            .ok_or(not_found("nvmlGpuInstanceGetComputeInstanceProfileInfo"))
     }
 
     fn compute_instances(
@@ -217,8 +223,4 @@ fn bare(info: &sys::nvmlGpuInstanceInfo_t, profile: &Profile) -> GpuInstance {
         placement: info.placement.into(),
         compute_instances: Vec::new(),
     }
-}
-
-fn not_found(call: &'static str) -> Error {
-    Error { call, kind: ErrorKind::NotFound }
 }

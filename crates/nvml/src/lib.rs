@@ -24,6 +24,7 @@ mod instance;
 mod mode;
 mod profile;
 mod topology;
+mod usage;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -35,6 +36,7 @@ pub use instance::{ComputeInstance, GpuInstance};
 pub use mode::{ComputeMode, MigMode, ModeChange};
 pub use profile::{Engines, Placement, Profile};
 pub use topology::{nvlink_groups, pci_address};
+pub use usage::Usage;
 
 /// An initialised NVML. It shuts down when the last clone, [`Gpu`] and [`Events`] are dropped.
 #[derive(Clone, Debug)]

@@ -30,6 +30,12 @@ pub enum ComputeMode {
     Prohibited,
 }
 
+impl ComputeMode {
+    pub fn of(is_exclusive: bool) -> Self {
+        if is_exclusive { Self::ExclusiveProcess } else { Self::Default }
+    }
+}
+
 impl GpuInfo {
     /// Whether a change of MIG mode, if it has one, needs no reset: true from Hopper on.
     pub fn switches_without_reset(&self) -> bool {
@@ -50,7 +56,8 @@ impl Gpu {
         Ok(self.library.mig_mode(self.device).if_supported()?.map(MigMode::from))
     }
 
-    /// Asks for MIG on or off. Open the GPU again afterwards: on Ampere this resets it.
+    /// Asks for MIG on or off. On Ampere this resets the GPU, so drop its [`Events`](crate::Events)
+    /// first, and open it again afterwards.
     pub fn set_mig_mode(&self, enabled: bool) -> Result<ModeChange> {
         let activation = self.library.set_mig_mode(self.device, enabled.into())?;
         // Both answers can be success while the mode stays as it was.
@@ -70,7 +77,9 @@ impl Gpu {
 
     /// Lasts until the next reset. A GPU that is in this mode already is left alone.
     pub fn set_compute_mode(&self, mode: ComputeMode) -> Result<()> {
-        if self.compute_mode().if_supported()?.unwrap_or(ComputeMode::Default) == mode {
+        if self.compute_mode().if_supported().map(|it| it.unwrap_or(ComputeMode::Default))
+            == Ok(mode)
+        {
             return Ok(());
         }
         let raw = match mode {

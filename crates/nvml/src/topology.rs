@@ -25,7 +25,7 @@ pub(crate) fn nvlink_peers(library: &ffi::Library, device: ffi::Device) -> Vec<S
 /// switches and other GPUs, itself included. `None` for a GPU that reaches no other.
 pub fn nvlink_groups(gpus: &[&GpuInfo]) -> Vec<Option<u32>> {
     fn ends(gpu: &GpuInfo) -> impl Iterator<Item = &String> {
-        gpu.nvlink_peers.iter().chain([&gpu.pci_bus_id])
+        gpu.nvlink_peers.iter().chain([&gpu.pci_bus_id]).filter(|id| !id.is_empty())
     }
     let group_of = |start: &GpuInfo| {
         let mut members = BTreeSet::from([start.index]);

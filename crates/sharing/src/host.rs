@@ -4,11 +4,14 @@
 //! operation gets a thread of its own, which ends with it.
 
 use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
 use nix::sched::{CloneFlags, setns, unshare};
 
-use crate::{Error, Result, cannot};
+use crate::mounts::PrivateMounts;
+use crate::process::{PATIENCE, command, run};
+use crate::{Error, Output, Programs, Result, cannot};
 
 const CGROUPS: &str = "/sys/fs/cgroup";
 
@@ -23,10 +26,40 @@ pub struct Host {
 }
 
 impl Host {
-    pub(crate) fn within<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    /// Does the work with the node's files, not this container's.
+    pub fn within<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         on_own_thread(|| {
             self.process.as_deref().map_or(Ok(()), enter)?;
             work()
+        })
+    }
+
+    /// Runs one of the node's programs to its end.
+    pub fn run(&self, program: &Path, arguments: &[&str]) -> Result<Output> {
+        let mut command = command(program);
+        command.args(arguments);
+        self.within(|| run(command, "", PATIENCE))
+    }
+
+    /// Runs one of the driver's programs to its end.
+    pub fn run_driver(
+        &self,
+        name: &str,
+        arguments: &[&str],
+        programs: &Programs,
+    ) -> Result<Output> {
+        let mut command = command(programs.file(name)?);
+        // The file may be one program with many names, as kmod is.
+        command.arg0(name).args(arguments);
+        // The node's loader does not search a driver root.
+        let nvml = programs.libraries.get("libnvidia-ml.so.1").filter(|_| name == "nvidia-smi");
+        command.envs(nvml.map(|nvml| ("LD_PRELOAD", nvml)));
+        self.within(|| {
+            if let Some(root) = &programs.root {
+                let entered = PrivateMounts::enter().and_then(|mounts| mounts.change_root(root));
+                entered.map_err(cannot("enter", root))?;
+            }
+            run(command, "", PATIENCE)
         })
     }
 

@@ -1,10 +1,12 @@
-//! Sets a claim's devices up for sharing, and puts them back.
+//! Runs NVIDIA's programs on the node, above all to set a claim's devices up for sharing and to put
+//! them back.
 //!
 //! [`Settings`] is the decision, and is pure. [`Host`] carries it out with NVIDIA's own programs, since
 //! NVML can neither set a time slice nor start MPS. Its methods block, and each may be repeated after a
 //! crash at any point. Compute modes are left to the caller, who has NVML open.
 
 mod host;
+mod mounts;
 mod mps;
 mod process;
 mod settings;
@@ -16,6 +18,7 @@ use std::path::{Path, PathBuf};
 
 pub use host::Host;
 pub use mps::ContainerEdits;
+pub use process::Output;
 pub use settings::{Device, Mps, Refusal, Settings};
 
 type Result<T = (), E = Error> = std::result::Result<T, E>;
@@ -28,14 +31,27 @@ pub struct Error {
     pub message: String,
 }
 
-/// The driver's files, as the host sees them.
+/// The driver's files, as its programs see them.
 #[derive(Clone, Debug, Default)]
 pub struct Programs {
-    pub smi: Option<PathBuf>,
-    /// `nvidia-cuda-mps-control`. The server must lie beside it.
-    pub mps_control: Option<PathBuf>,
+    /// The root of the driver's container, if it has one. Its programs then run in there, because
+    /// only that root has the C library, the kernel modules and the device nodes that they need.
+    pub root: Option<PathBuf>,
+    /// By name, such as `nvidia-smi`.
+    pub files: BTreeMap<&'static str, PathBuf>,
     /// By each name that programs load them by, such as `libcuda.so.1`.
     pub libraries: BTreeMap<String, PathBuf>,
+}
+
+impl Programs {
+    fn file(&self, name: &str) -> Result<&Path> {
+        self.files.get(name).map(PathBuf::as_path).ok_or_else(|| {
+            Error::unsupported(format!(
+                "{name} is not under the driver root; install the driver's utilities, or add their \
+                 folder to --driver-search-path"
+            ))
+        })
+    }
 }
 
 impl Host {
@@ -53,7 +69,7 @@ impl Host {
 }
 
 impl Error {
-    fn failed(message: String) -> Self {
+    pub fn failed(message: String) -> Self {
         Self { unsupported: false, message }
     }
 
@@ -65,15 +81,6 @@ impl Error {
 /// For `map_err`: names the step and its file.
 fn cannot<E: Display>(verb: &str, path: &Path) -> impl FnOnce(E) -> Error {
     move |cause| Error::failed(format!("cannot {verb} {}: {cause}", path.display()))
-}
-
-fn installed<'a>(program: &'a Option<PathBuf>, name: &str) -> Result<&'a Path> {
-    program.as_deref().ok_or_else(|| {
-        Error::unsupported(format!(
-            "{name} is not under the driver root; install the driver's utilities, or add their \
-             folder to --driver-search-path"
-        ))
-    })
 }
 
 /// Whether it can stand in a path or a command without meaning anything there.

@@ -2,7 +2,9 @@
 //!
 //! ```text
 //! <folder>/<claim uid>/ready-1      written last: the daemon's pid and start time, and its settings
-//!                      log/  lib/   its logs, and links to the driver's libraries
+//!                      output.log   what the daemon and its servers print
+//!                      lib/         links to the driver's libraries and MPS programs
+//!                      root         a link to the root that they run in, if that is not the node's
 //!                      shared/      a tmpfs, with the pipe/ and shm/ that containers get
 //! ```
 //!
@@ -15,15 +17,15 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 use std::time::Duration;
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use nix::sched::{CloneFlags, unshare};
 
 use crate::host::on_own_thread;
+use crate::mounts::PrivateMounts;
 use crate::process::{PATIENCE, Process, command, one_line, run, wait};
-use crate::{Error, Host, Mps, Programs, Result, cannot, installed, is_identifier};
+use crate::{Error, Host, Mps, Programs, Result, cannot, is_identifier};
 
 const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
 /// As NVIDIA's driver has it.
@@ -36,7 +38,12 @@ const RECORD: &str = "ready-1";
 const NOSYMFOLLOW: MsFlags = MsFlags::from_bits_retain(256);
 /// How long servers get to leave the GPU in good order.
 const GRACE: Duration = Duration::from_secs(10);
-const NONE: Option<&str> = None;
+/// A server that cannot use its GPU has ended by then.
+const SERVER_START: Duration = Duration::from_secs(2);
+const CONTROL: &str = "nvidia-cuda-mps-control";
+const SERVER: &str = "nvidia-cuda-mps-server";
+/// Where a daemon's folder is in the driver's container.
+const HOME_IN_ROOT: &str = "tmp/mps";
 
 /// What a container needs in order to be a daemon's client. Without it CUDA silently goes round MPS.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,6 +73,23 @@ impl Host {
         self.within(|| Ok(home.running().is_some()))
     }
 
+    /// Starts a server for this user, as their first CUDA call would, and fails unless it stays up.
+    pub fn try_mps_server(&self, claim_uid: &str, user: u32) -> Result {
+        let home = self.home(claim_uid)?;
+        self.within(|| {
+            home.ask(&format!("start_server -uid {user}"), PATIENCE)?;
+            let has_none = || !home.ask("get_server_list", PATIENCE).is_ok_and(|it| !it.is_empty());
+            wait(SERVER_START, || !has_none());
+            if !wait(SERVER_START, has_none) {
+                return Ok(());
+            }
+            let output = home.printed();
+            let cause =
+                output.lines().find(|line| line.contains("Failed")).unwrap_or("it gave no cause");
+            Err(Error::failed(format!("the MPS server of user {user} ended: {}", one_line(cause))))
+        })
+    }
+
     /// Ends the daemon and its servers, and removes its mount and its folder.
     pub fn stop_mps(&self, claim_uid: &str) -> Result {
         let home = self.home(claim_uid)?;
@@ -74,19 +98,21 @@ impl Host {
 
     pub(crate) fn start_mps(&self, claim_uid: &str, mps: &Mps, programs: &Programs) -> Result {
         let home = self.home(claim_uid)?;
-        let control = installed(&programs.mps_control, "nvidia-cuda-mps-control")?;
-        let settings = format!("{}\n{}", mps.devices.join(","), mps.commands().join("\n"));
+        // The daemon would start without its server, and CUDA would then fail in the containers.
+        let files = [(CONTROL, programs.file(CONTROL)?), (SERVER, programs.file(SERVER)?)];
+        let settings = mps.record();
         self.within(|| {
             if home.running().is_some_and(|(_, running_with)| running_with == settings) {
-                return Ok(());
+                // An earlier release may have started it, and left a limit unset.
+                return home.set_limits(mps);
             }
             home.kill_all()?;
-            home.furnish(control, programs).map_err(cannot("set up", &home.0))?;
+            home.furnish(files, programs).map_err(cannot("set up", &home.0))?;
             let mut child = home.spawn(mps)?;
             let pid = child.id();
             let ready =
                 self.adopt(pid).and_then(|()| home.configure(&mut child, mps)).and_then(|()| {
-                    let daemon = Process::with_pid(pid).ok_or_else(|| home.has_ended())?;
+                    let daemon = Process::with_pid(pid).ok_or_else(|| home.has_ended(mps))?;
                     let record = home.0.join(RECORD);
                     fs::write(&record, format!("{daemon}\n{settings}"))
                         .map_err(cannot("write", &record))
@@ -126,9 +152,17 @@ impl Home {
         self.0.join("output.log")
     }
 
+    fn printed(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.output()).unwrap_or_default()).into_owned()
+    }
+
     /// A link to the control program, so that a daemon can be stopped without finding the driver.
     fn program(&self) -> PathBuf {
-        self.0.join("lib/nvidia-cuda-mps-control")
+        self.0.join("lib").join(CONTROL)
+    }
+
+    fn root_link(&self) -> PathBuf {
+        self.0.join("root")
     }
 
     /// The daemon and its settings, if it was made ready and lives.
@@ -144,7 +178,7 @@ impl Home {
     }
 
     /// Keeps the folders that running containers have mounted, but not a dead daemon's pipes.
-    fn furnish(&self, control: &Path, programs: &Programs) -> io::Result<()> {
+    fn furnish(&self, files: [(&str, &Path); 2], programs: &Programs) -> io::Result<()> {
         let lib = self.0.join("lib");
         if lib.exists() {
             fs::remove_dir_all(&lib)?;
@@ -155,11 +189,11 @@ impl Home {
         make_folder(&self.shared(), 0o711)?;
         // The driver's own folder would also bring its C library, which need not suit the host's loader.
         programs.libraries.iter().try_for_each(|(name, file)| symlink(file, lib.join(name)))?;
-        symlink(control, self.program())?;
-        symlink(
-            control.with_file_name("nvidia-cuda-mps-server"),
-            lib.join("nvidia-cuda-mps-server"),
-        )?;
+        files.iter().try_for_each(|(name, file)| symlink(file, lib.join(name)))?;
+        if self.root_link().is_symlink() {
+            fs::remove_file(self.root_link())?;
+        }
+        programs.root.iter().try_for_each(|root| symlink(root, self.root_link()))?;
         if !self.is_mounted() {
             let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC | NOSYMFOLLOW;
             mount(Some("tmpfs"), &self.shared(), Some("tmpfs"), flags, Some("mode=711"))?;
@@ -173,24 +207,37 @@ impl Home {
         Ok(())
     }
 
-    fn control(&self) -> Command {
-        let mut control = command(&self.program());
-        control.env(PIPE_VARIABLE, self.pipes()).env("CUDA_MPS_LOG_DIRECTORY", self.0.join("log"));
-        control.env("LD_LIBRARY_PATH", self.0.join("lib")).env("PATH", self.0.join("lib"));
-        control
+    /// Moves the calling thread to where MPS programs run, with the claim's own `/dev/shm`. Returns
+    /// the command of the control program there.
+    fn enter(&self) -> io::Result<Command> {
+        let mounts = PrivateMounts::enter()?;
+        let home = if let Ok(root) = fs::read_link(self.root_link()) {
+            // A /tmp of their own gives the mount a place without changing the driver's files.
+            mounts.tmpfs(&root.join("tmp"))?;
+            fs::create_dir(root.join(HOME_IN_ROOT))?;
+            mounts.bind(&self.0, &root.join(HOME_IN_ROOT))?;
+            mounts.bind(&self.shm(), &root.join("dev/shm"))?;
+            mounts.change_root(&root)?;
+            Self(Path::new("/").join(HOME_IN_ROOT))
+        } else {
+            mounts.bind(&self.shm(), "/dev/shm".as_ref())?;
+            Self(self.0.clone())
+        };
+        let mut control = command(&home.program());
+        control.env(PIPE_VARIABLE, home.pipes()).env("CUDA_MPS_LOG_DIRECTORY", home.0.join("log"));
+        control.env("LD_LIBRARY_PATH", home.0.join("lib")).env("PATH", home.0.join("lib"));
+        Ok(control)
     }
 
-    /// In the foreground, so that its pid is known, and with the claim's own `/dev/shm`.
+    /// In the foreground, so that its pid is known.
     fn spawn(&self, mps: &Mps) -> Result<Child> {
         let spawn = || -> io::Result<Child> {
-            unshare(CloneFlags::CLONE_NEWNS)?;
-            mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
-            mount(Some(&self.shm()), "/dev/shm", NONE, MsFlags::MS_BIND, NONE)?;
-            let output = File::create(self.output())?;
-            let mut daemon = self.control();
-            daemon.arg("-f").env("CUDA_VISIBLE_DEVICES", mps.devices.join(","));
+            let (input, output) = (File::open("/dev/null")?, File::create(self.output())?);
+            let mut daemon = self.enter()?;
+            daemon.arg("-f").args(mps.is_multi_user.then_some("-M"));
+            daemon.env("CUDA_VISIBLE_DEVICES", mps.devices.join(","));
             daemon.env(OWNER_VARIABLE, &self.0).process_group(0);
-            daemon.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn()
+            daemon.stdin(input).stdout(output.try_clone()?).stderr(output).spawn()
         };
         on_own_thread(|| spawn().map_err(cannot("start", &self.program())))
     }
@@ -202,39 +249,56 @@ impl Home {
             answer.is_ok() || !matches!(daemon.try_wait(), Ok(None))
         });
         if !matches!(daemon.try_wait(), Ok(None)) {
-            return Err(self.has_ended());
+            return Err(self.has_ended(mps));
         }
-        answer?;
-        for line in mps.commands() {
-            let answer = self.ask(&line, PATIENCE)?;
-            // The exit code says only that the daemon was reached.
-            let lower = answer.to_lowercase();
-            if ["invalid", "error", "fail", "not supported"].iter().any(|word| lower.contains(word))
-            {
-                return Err(Error::unsupported(format!(
-                    "MPS answered `{line}` with {answer:?}; remove that limit, or upgrade the driver"
-                )));
+        answer.and_then(|_| self.set_limits(mps))
+    }
+
+    /// The daemon ignores much of what it cannot do, and the exit code says only that it was reached.
+    /// So each limit is read back.
+    fn set_limits(&self, mps: &Mps) -> Result {
+        let refusal = |line: &str, answer: &str| {
+            Err(Error::unsupported(format!(
+                "MPS answered `{line}` with {answer:?}, so that limit does not hold; remove it, or \
+                 upgrade the driver"
+            )))
+        };
+        for limit in mps.limits() {
+            let answer = self.ask(&limit.set, PATIENCE)?;
+            if !answer.is_empty() && !limit.answers.contains(&answer) {
+                return refusal(&limit.set, &answer);
+            }
+            let answer = self.ask(&limit.get, PATIENCE)?;
+            if !limit.answers.contains(&answer) {
+                return refusal(&limit.get, &answer);
             }
         }
         Ok(())
     }
 
     fn ask(&self, line: &str, patience: Duration) -> Result<String> {
-        let (status, answer) = run(self.control(), &format!("{line}\n"), patience)?;
-        if status.success() {
-            return Ok(answer);
-        }
-        Err(Error::failed(format!(
-            "the MPS control daemon did not take `{line}` ({status}): {answer}"
-        )))
+        let output = on_own_thread(|| {
+            let client = self.enter().map_err(cannot("start", &self.program()))?;
+            run(client, &format!("{line}\n"), patience)
+        })?;
+        output.success().map(|answer| one_line(&answer)).map_err(|cause| {
+            Error::failed(format!("the MPS control daemon did not take `{line}`: {cause}"))
+        })
     }
 
-    fn has_ended(&self) -> Error {
-        let said = one_line(&fs::read_to_string(self.output()).unwrap_or_default());
-        let log = self.0.join("log");
+    fn has_ended(&self, mps: &Mps) -> Error {
+        let said = one_line(&self.printed());
+        // A program that does not know the option takes itself for a client.
+        if mps.is_multi_user && said.contains("Cannot find MPS control daemon") {
+            return Error::unsupported(
+                "this driver's MPS has no multi-user mode; upgrade the driver, or remove multiUser \
+                 and run all of the claim's containers as one user"
+                    .into(),
+            );
+        }
         Error::failed(format!(
             "the MPS control daemon ended at once: {said}; see {}",
-            log.display()
+            self.output().display()
         ))
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::{Result, cannot};
+use crate::{Error, Result, cannot};
 
 /// nvidia-smi takes seconds on a busy node without the persistence daemon.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -85,11 +85,31 @@ pub fn wait(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
     true
 }
 
-/// Runs a program that says little. Returns how it ended, and its output as one line.
-pub fn run(mut command: Command, input: &str, patience: Duration) -> Result<(ExitStatus, String)> {
+/// How a program ended, and all that it printed.
+#[derive(Debug)]
+pub struct Output {
+    pub status: ExitStatus,
+    pub text: String,
+}
+
+impl Output {
+    /// The text, if the program succeeded. Otherwise the error says what went wrong on one line.
+    pub fn success(self) -> Result<String> {
+        if self.status.success() { Ok(self.text) } else { Err(Error::failed(self.to_string())) }
+    }
+}
+
+impl fmt::Display for Output {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} ({})", one_line(&self.text), self.status)
+    }
+}
+
+/// Runs a program that says no more than a pipe holds.
+pub fn run(mut command: Command, input: &str, patience: Duration) -> Result<Output> {
     let program = PathBuf::from(command.get_program());
     let run = move || {
-        let (output, sink) = io::pipe()?;
+        let (mut output, sink) = io::pipe()?;
         let mut child =
             command.stdin(Stdio::piped()).stdout(sink.try_clone()?).stderr(sink).spawn()?;
         // It holds the pipe open.
@@ -102,7 +122,9 @@ pub fn run(mut command: Command, input: &str, patience: Duration) -> Result<(Exi
             std::thread::spawn(move || child.wait());
             return Err(io::Error::other(format!("no answer within {patience:?}")));
         }
-        Ok((child.wait()?, one_line(&io::read_to_string(output)?)))
+        let mut text = Vec::new();
+        output.read_to_end(&mut text)?;
+        Ok(Output { status: child.wait()?, text: String::from_utf8_lossy(&text).into_owned() })
     };
     run().map_err(cannot("run", &program))
 }

@@ -33,6 +33,16 @@ pub struct Mps {
     pub(crate) devices: Vec<String>,
     thread_percentage: Option<i64>,
     pinned_mebibytes: BTreeMap<String, u64>,
+    pub(crate) is_multi_user: bool,
+}
+
+/// One limit in the words of `nvidia-cuda-mps-control`.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Limit {
+    pub set: String,
+    pub get: String,
+    /// What the daemon may answer if the limit holds.
+    pub answers: Vec<String>,
 }
 
 /// Why these devices can never have these settings.
@@ -50,7 +60,7 @@ pub enum Refusal {
     )]
     UnknownDevice { key: String, devices: Vec<String> },
     #[error(
-        "{0} is older than Volta, so MPS cannot limit its clients; remove mpsConfig, or select a newer GPU"
+        "{0} is older than Volta, so MPS cannot limit its clients or serve several users; remove mpsConfig, or select a newer GPU"
     )]
     NoLimits(String),
     #[error(
@@ -105,22 +115,47 @@ impl Mps {
         }
         let uuids: Vec<_> = devices.iter().map(|device| device.uuid.to_owned()).collect();
         let pinned_mebibytes = pinned_limits(config, &uuids)?;
-        let is_limited =
-            |it: &Device| thread_percentage.is_some() || pinned_mebibytes.contains_key(it.uuid);
-        if let Some(old) = devices.iter().find(|it| is_limited(it) && it.is_before_volta()) {
+        let is_multi_user = config.multi_user == Some(true);
+        let needs_volta = |it: &Device| {
+            is_multi_user || thread_percentage.is_some() || pinned_mebibytes.contains_key(it.uuid)
+        };
+        if let Some(old) = devices.iter().find(|it| needs_volta(it) && it.is_before_volta()) {
             return Err(Refusal::NoLimits(old.uuid.into()));
         }
-        Ok(Self { devices: uuids, thread_percentage, pinned_mebibytes })
+        Ok(Self { devices: uuids, thread_percentage, pinned_mebibytes, is_multi_user })
     }
 
-    /// The lines for `nvidia-cuda-mps-control`.
-    pub(crate) fn commands(&self) -> Vec<String> {
+    pub(crate) fn limits(&self) -> Vec<Limit> {
+        let threads = self.thread_percentage.map(|percent| Limit {
+            set: format!("set_default_active_thread_percentage {percent}"),
+            get: "get_default_active_thread_percentage".into(),
+            answers: vec![format!("{percent}.0")],
+        });
+        // A device is named by its place in CUDA_VISIBLE_DEVICES: the daemon ignores a UUID.
+        let memory = self.devices.iter().enumerate().filter_map(|(ordinal, uuid)| {
+            let size = self.pinned_mebibytes.get(uuid)?;
+            // It keeps the exact size, but prints only the whole GiB of one that has any.
+            let rounded = (*size >= 1024).then(|| format!("{}G", size / 1024));
+            Some(Limit {
+                set: format!("set_default_device_pinned_mem_limit {ordinal} {size}M"),
+                get: format!("get_default_device_pinned_mem_limit {ordinal}"),
+                answers: rounded.into_iter().chain([format!("{size}M")]).collect(),
+            })
+        });
+        threads.into_iter().chain(memory).collect()
+    }
+
+    /// These settings as a daemon's record has them. A daemon whose record differs is replaced, so
+    /// this text must stay the same in later releases.
+    pub(crate) fn record(&self) -> String {
         let threads =
             self.thread_percentage.map(|it| format!("set_default_active_thread_percentage {it}"));
         let limits = self.pinned_mebibytes.iter();
         let limits = limits
             .map(|(uuid, size)| format!("set_default_device_pinned_mem_limit {uuid} {size}M"));
-        threads.into_iter().chain(limits).collect()
+        let users = self.is_multi_user.then(|| "multi_user".into());
+        let lines: Vec<_> = threads.into_iter().chain(limits).chain(users).collect();
+        format!("{}\n{}", self.devices.join(","), lines.join("\n"))
     }
 }
 
@@ -203,12 +238,12 @@ mod tests {
         });
         let Ok(Settings::Mps(mps)) = mps(config, &["GPU-c", "GPU-a", "GPU-b"]) else { panic!() };
         assert_eq!(
-            mps.commands(),
+            Vec::from_iter(mps.limits().iter().map(|it| &it.set)),
             [
                 "set_default_active_thread_percentage 50",
-                "set_default_device_pinned_mem_limit GPU-a 953M",
-                "set_default_device_pinned_mem_limit GPU-b 5M",
-                "set_default_device_pinned_mem_limit GPU-c 2048M",
+                "set_default_device_pinned_mem_limit 0 2048M",
+                "set_default_device_pinned_mem_limit 1 953M",
+                "set_default_device_pinned_mem_limit 2 5M",
             ]
         );
     }
@@ -220,6 +255,8 @@ mod tests {
         assert_eq!(refusal(threads(0), "GPU-a"), Refusal::ThreadPercentage(0));
         assert_eq!(refusal(threads(101), "GPU-a"), Refusal::ThreadPercentage(101));
         assert_eq!(refusal(threads(50), "GPU-p4"), Refusal::NoLimits("GPU-p4".into()));
+        let for_all_users = json!({"multiUser": true});
+        assert_eq!(refusal(for_all_users, "GPU-p4"), Refusal::NoLimits("GPU-p4".into()));
         assert_eq!(refusal(json!({}), "GPU-a\nquit"), Refusal::Uuid("GPU-a\nquit".into()));
         assert_eq!(mps(json!({}), &[]), Err(Refusal::NoDevices));
         for limit in ["1023Ki", "-1Gi", "8GB", "1Gi\nquit"] {

@@ -7,10 +7,20 @@ use serde_json::{Value, json};
 const API_VERSION: &str = "resource.nvidia.com/v1beta1";
 const GPU_KIND: &str = "GpuConfig";
 const MIG_KIND: &str = "MigDeviceConfig";
-const MPS_KEYS: [&str; 3] = [
+const MPS_KEYS: [&str; 4] = [
     "defaultActiveThreadPercentage",
     "defaultPinnedDeviceMemoryLimit",
     "defaultPerDevicePinnedMemoryLimit",
+    "multiUser",
+];
+const PASSTHROUGH: &str = "it binds the GPU to another kernel driver, as for a virtual machine";
+const COMPUTE_DOMAINS: &str = "it joins nodes over NVLink, through compute-domain.nvidia.com";
+/// NVIDIA's other kinds of that version, each with what it is for.
+const UNSUPPORTED_KINDS: [(&str, &str); 4] = [
+    ("VfioDeviceConfig", PASSTHROUGH),
+    ("GpuDriverConfig", PASSTHROUGH),
+    ("ComputeDomainChannelConfig", COMPUTE_DOMAINS),
+    ("ComputeDomainDaemonConfig", COMPUTE_DOMAINS),
 ];
 
 /// A GpuConfig or a MigDeviceConfig.
@@ -45,6 +55,14 @@ struct Interval {
 impl Config {
     /// No schema has checked these parameters, so whatever is not understood is refused.
     pub fn parse(parameters: &Value) -> Result<Self, String> {
+        if let Some((kind, purpose)) =
+            UNSUPPORTED_KINDS.iter().find(|it| parameters["kind"] == it.0)
+        {
+            return Err(format!(
+                "gpu-dra cannot apply a {kind}: {purpose}, which needs NVIDIA's own DRA driver; \
+                 remove it, or use a node that runs that driver"
+            ));
+        }
         let Parameters { api_version, kind, sharing } =
             serde_path_to_error::deserialize(parameters).map_err(|error| error.to_string())?;
         if api_version != API_VERSION || ![GPU_KIND, MIG_KIND].contains(&&*kind) {

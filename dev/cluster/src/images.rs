@@ -74,6 +74,16 @@ fn layer() -> Result<Vec<u8>> {
     {
         files.insert(library[1..].into(), library.into());
     }
+    // NVIDIA's real programs link these too.
+    let libc = files.values().find(|it| it.ends_with("libc.so.6")).context("no glibc")?.clone();
+    for library in ["libdl.so.2", "libpthread.so.0", "librt.so.1"].map(|it| libc.with_file_name(it))
+    {
+        files.insert(library.strip_prefix("/")?.into(), library);
+    }
+    // Ubuntu's ldconfig is a script around the real one.
+    let ldconfig =
+        ["/sbin/ldconfig.real", "/sbin/ldconfig"].into_iter().find(|it| Path::new(it).exists());
+    files.insert("sbin/ldconfig".into(), ldconfig.context("no ldconfig")?.into());
     let mut layer = Builder::new(Vec::new());
     for (path, source) in files {
         append(

@@ -40,3 +40,26 @@ pub use wait::until;
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Unavailable(pub String);
+
+/// For a test of libtest, which cannot skip. If what it needs is [`Unavailable`], this tells
+/// `cargo xtask test` so, past the capture of the test's output.
+///
+/// # Panics
+/// On any other error.
+pub fn or_skip<T>(needed: anyhow::Result<T>) -> Option<T> {
+    match needed {
+        Err(error) if error.is::<Unavailable>() => {
+            let test = std::thread::current().name().unwrap_or_default().to_owned();
+            let line = format!("\nskipped: {test}: {error:#}\n");
+            std::io::Write::write_all(&mut std::io::stdout(), line.as_bytes()).unwrap();
+            None
+        }
+        needed => Some(needed.unwrap()),
+    }
+}
+
+/// Fails with [`Unavailable`] for any user but root.
+pub fn check_root(needed_for: &str) -> anyhow::Result<()> {
+    let unavailable = || Unavailable(format!("{needed_for} needs root")).into();
+    nix::unistd::geteuid().is_root().then_some(()).ok_or_else(unavailable)
+}

@@ -2,6 +2,7 @@
 
 mod cache;
 mod debian;
+mod nvidia;
 mod releases;
 #[cfg(test)]
 mod tests;
@@ -14,6 +15,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+pub use self::nvidia::NvidiaDriver;
 pub use self::releases::sha256;
 pub use self::version::Version;
 use crate::Unavailable;

@@ -18,6 +18,7 @@ impl Code {
     pub const INSUFFICIENT_SIZE: Self = Self(7);
     pub const DRIVER_NOT_LOADED: Self = Self(9);
     pub const TIMEOUT: Self = Self(10);
+    pub const LIBRARY_NOT_FOUND: Self = Self(12);
     pub const GPU_IS_LOST: Self = Self(15);
     pub const RESET_REQUIRED: Self = Self(16);
     pub const OPERATING_SYSTEM: Self = Self(17);

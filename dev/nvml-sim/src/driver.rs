@@ -3,9 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 pub const GPU_MAJOR: u32 = 195;
-/// The kernel picks these two. They are unusual here so that a guess fails.
+/// The kernel picks it. It is unusual here so that a guess fails.
 pub const CAPS_MAJOR: u32 = 507;
-pub const UVM_MAJOR: u32 = 509;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Driver {
@@ -64,6 +63,7 @@ impl Driver {
         let first_branches = [
             (510, "nvmlDeviceGetComputeRunningProcesses_v3"),
             (510, "nvmlDeviceGetGraphicsRunningProcesses_v3"),
+            (510, "nvmlDeviceGetMemoryInfo_v2"),
             (525, "nvmlGpuInstanceGetComputeInstancePossiblePlacements"),
             (525, "nvmlGpuInstanceCreateComputeInstanceWithPlacement"),
         ];

@@ -1,6 +1,5 @@
 //! The files that NVIDIA's driver would install.
 
-use std::fmt::Write;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -8,8 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
-use crate::driver::{CAPS_MAJOR, Driver, GPU_MAJOR, UVM_MAJOR, capability_device};
+use crate::driver::{Driver, GPU_MAJOR};
 use crate::hardware::Gpu;
+use crate::traces::UVM_MAJOR;
 
 const DRIVER_TOOLS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/driver-tools"));
 
@@ -23,25 +23,26 @@ pub fn install(
     gpus: &[Gpu],
 ) -> Result<()> {
     let firmware = root.join("lib/firmware/nvidia").join(&driver.version);
-    for folder in
-        [libraries, programs, &firmware, &root.join("dev"), &root.join("proc/driver/nvidia-caps")]
-    {
+    for folder in [libraries, programs, &firmware, &root.join("dev")] {
         fs::create_dir_all(folder)?;
     }
     // Whoever mounts the driver's libraries into a container thereby lets nvidia-smi see the hardware.
     fs::hard_link(hardware_file, link_library(libraries, "libcuda", driver)?)?;
     fs::write(link_library(libraries, "libnvidia-ptxjitcompiler", driver)?, "")?;
+    // Its name does not carry the driver's version.
+    fs::write(libraries.join("libnvidia-nvvm70.so.4"), "")?;
     fs::write(firmware.join("gsp_ga10x.bin"), "")?;
 
     let smi = programs.join("nvidia-smi");
     fs::write(&smi, DRIVER_TOOLS)?;
     fs::set_permissions(&smi, fs::Permissions::from_mode(0o755))?;
-    for name in ["nvidia-cdi-hook", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"] {
+    for name in
+        ["nvidia-cdi-hook", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server", "nvidia-modprobe"]
+    {
         fs::hard_link(&smi, programs.join(name))?;
     }
 
-    fs::write(root.join("proc/devices"), proc_devices(driver))?;
-    fs::write(root.join("proc/driver/nvidia-caps/mig-minors"), mig_minors(gpus))?;
+    crate::proc::install(root, driver, gpus)?;
     make_device_nodes(&root.join("dev"), gpus)
 }
 
@@ -85,33 +86,6 @@ fn built_library() -> Result<PathBuf> {
                 program.display()
             )
         })
-}
-
-fn proc_devices(driver: &Driver) -> String {
-    let main = driver.name_in_proc_devices();
-    format!(
-        "Character devices:\n  1 mem\n  5 /dev/tty\n{GPU_MAJOR} {main}\n{GPU_MAJOR} nvidia-modeset\n226 drm\n\
-         506 nvidia-caps-imex-channels\n{CAPS_MAJOR} nvidia-caps\n508 nvidia-nvlink\n{UVM_MAJOR} nvidia-uvm\n\n\
-         Block devices:\n  8 sd\n259 blkext\n"
-    )
-}
-
-fn mig_minors(gpus: &[Gpu]) -> String {
-    let mut lines = String::from("config 1\nmonitor 2\n");
-    for gpu in 0..=gpus.iter().map(|gpu| gpu.minor).max().unwrap_or(0) {
-        for instance in 0..15 {
-            let _ = writeln!(
-                lines,
-                "gpu{gpu}/gi{instance}/access {}",
-                capability_device(gpu, instance, None).1
-            );
-            for compute in 0..8 {
-                let (_, minor) = capability_device(gpu, instance, Some(compute));
-                let _ = writeln!(lines, "gpu{gpu}/gi{instance}/ci{compute}/access {minor}");
-            }
-        }
-    }
-    lines
 }
 
 /// As on a real host, a new instance's capability nodes do not exist. Without root, empty files stand in.

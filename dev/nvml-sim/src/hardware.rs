@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use serde::{Deserialize, Serialize};
 
 use crate::code::{Answer, Code};
-use crate::driver::{GPU_MAJOR, capability_device};
+use crate::driver::{Driver, GPU_MAJOR, capability_device};
 use crate::models::{self, ComputeProfile, Model, Profile};
 
 pub(crate) const XID_EVENT: u64 = 0x8;
@@ -33,6 +33,8 @@ pub struct Gpu {
     pub(crate) profile_id_shift: u32,
     pub(crate) repeats_mig_uuids: bool,
     pub(crate) reset_forbidden: bool,
+    /// A monitoring daemon has the GPU and all its instances open.
+    pub(crate) monitored: bool,
     /// Handles from before the last reset are stale.
     pub(crate) resets: u16,
     pub(crate) uncorrected_ecc_errors: u64,
@@ -97,6 +99,10 @@ impl Instance {
 impl Gpu {
     pub fn model(&self) -> &'static Model {
         models::named(&self.model).expect("the state names only known models")
+    }
+
+    pub(crate) fn pci_bus(&self) -> u32 {
+        0x1A + 8 * self.index as u32
     }
 
     pub(crate) fn profile_of(&self, instance: &Instance) -> &'static Profile {
@@ -222,7 +228,8 @@ impl Gpu {
     }
 
     pub(crate) fn destroy_compute_instance(&mut self, instance_id: u32, id: u32) -> Answer {
-        let busy = self.processes.iter().any(|process| process.instance == Some((instance_id, id)));
+        let busy = self.monitored
+            || self.processes.iter().any(|process| process.instance == Some((instance_id, id)));
         let instance = self.instance_mut(instance_id)?;
         Code::IN_USE.unless(!busy && !instance.held)?;
         instance.compute_instances.retain(|compute| compute.id != id);
@@ -237,12 +244,15 @@ impl Gpu {
     }
 
     /// The outer answer is the call's, and the inner one says whether the mode took effect.
-    pub(crate) fn set_mig_mode(&mut self, enabled: bool) -> Answer<Answer> {
+    pub(crate) fn set_mig_mode(&mut self, enabled: bool, has_event_set: bool) -> Answer<Answer> {
         Code::NOT_SUPPORTED.unless(!self.model().profiles.is_empty())?;
         let stored = self.model().stores_mig_mode();
         let activation = if enabled == self.mig_enabled {
             Ok(())
         } else if !self.processes.is_empty() || !self.instances.is_empty() {
+            Err(Code::IN_USE)
+        } else if stored && (has_event_set || self.monitored) {
+            // The reset needs every client gone, and an event set counts as one.
             Err(Code::IN_USE)
         } else {
             Code::RESET_REQUIRED.unless(!(stored && self.reset_forbidden))
@@ -310,6 +320,33 @@ impl Gpu {
                 self.mig_device_name(instance, compute),
                 compute.uuid
             );
+        }
+        lines
+    }
+
+    /// What else nvidia-smi tells: a line of properties by their names in `--query-gpu`, and then a
+    /// line for each profile with its name and id.
+    pub(crate) fn details(&self, driver: &Driver) -> String {
+        let model = self.model();
+        let mode = match (model.profiles.is_empty(), self.mig_enabled) {
+            (true, _) => "[N/A]",
+            (false, true) => "Enabled",
+            (false, false) => "Disabled",
+        };
+        let mut lines = format!(
+            "index={}\tuuid={}\tname={}\tmemory.total={}\tmig.mode.current={mode}\t\
+             pci.bus_id=00000000:{:02X}:00.0\tdriver_version={}\n",
+            self.index,
+            self.uuid,
+            model.product_name,
+            model.memory_mib,
+            self.pci_bus(),
+            driver.version
+        );
+        let is_listed =
+            |it: &&Profile| self.mig_enabled && it.constant < driver.profile_constants();
+        for profile in model.profiles.iter().filter(is_listed) {
+            let _ = writeln!(lines, "{}\t{}", profile.name, self.profile_id(profile));
         }
         lines
     }

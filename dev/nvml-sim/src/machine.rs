@@ -52,6 +52,7 @@ impl Machine {
             &gpus,
         )?;
         driver_root::install_nvml(&libraries, &node.driver)?;
+        spec.layout.map_or(Ok(()), |layout| layout.arrange(&root))?;
         let machine = Self { root, libraries, state: Arc::new(state) };
         (0..gpus.len()).try_for_each(|gpu| machine.reset_time_slice(gpu))?;
         Ok(machine)
@@ -90,6 +91,11 @@ impl Machine {
     /// The instances of all GPUs.
     pub fn instances(&self) -> Result<Vec<Instance>> {
         Ok(self.gpus()?.into_iter().flat_map(|gpu| gpu.instances).collect())
+    }
+
+    /// The C functions that the library exports.
+    pub fn functions() -> impl Iterator<Item = &'static str> {
+        abi::functions()
     }
 
     /// How many such calls have begun since the machine was created, in any process.
@@ -160,7 +166,7 @@ impl Machine {
 
     /// As `nvidia-smi -mig` does. When it fails on an Ampere GPU, the change stays pending.
     pub fn set_mig_mode(&self, gpu: usize, enabled: bool) -> Result<()> {
-        Ok(self.change(gpu, |gpu| Ok(gpu.set_mig_mode(enabled)?))??)
+        Ok(self.change(gpu, |gpu| Ok(gpu.set_mig_mode(enabled, false)?))??)
     }
 
     /// Starts a process on an instance, or on a GPU with MIG off, and returns its pid.
@@ -196,9 +202,22 @@ impl Machine {
         })
     }
 
+    /// Starts or stops a daemon like DCGM's, which keeps the GPU from a reset and its instances from
+    /// being destroyed.
+    pub fn monitor(&self, gpu: usize, is_running: bool) -> Result<()> {
+        crate::proc::show_monitor(&self.proc_root(), &self.gpu(gpu)?, is_running)?;
+        self.set(gpu, |gpu| gpu.monitored = is_running)
+    }
+
+    /// Loads `nvidia-uvm` with this major number, or unloads it. No boot loads it.
+    pub fn set_uvm(&self, major: Option<u32>) -> Result<()> {
+        Ok(self.traces().set_uvm(major)?)
+    }
+
     /// Ends all processes, instances and faults of the GPUs. MIG mode stays only where the model stores it.
     pub fn reboot(&self) -> Result<()> {
         self.mps_processes()?.iter().try_for_each(|process| self.kill_mps(process))?;
+        self.set_uvm(None)?;
         (0..self.state.node()?.gpu_count).try_for_each(|gpu| {
             self.reset_time_slice(gpu)?;
             self.set(gpu, Gpu::reboot)

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use crate::hardware::{Gpu, uuid};
+use crate::layout::Layout;
 use crate::models::Model;
 use crate::state::MAX_GPUS;
 
@@ -14,6 +15,7 @@ pub struct Spec {
     pub(crate) driver_version: String,
     pub(crate) library_dir: PathBuf,
     pub(crate) program_dir: PathBuf,
+    pub(crate) layout: Option<Layout>,
     gpus: Vec<(&'static Model, bool)>,
     other_profile_ids: Vec<usize>,
     repeats_mig_uuids: bool,
@@ -26,6 +28,7 @@ impl Default for Spec {
             driver_version: "580.65.06".into(),
             library_dir: "usr/lib64".into(),
             program_dir: "usr/bin".into(),
+            layout: None,
             gpus: Vec::new(),
             other_profile_ids: Vec::new(),
             repeats_mig_uuids: false,
@@ -61,6 +64,11 @@ impl Spec {
     pub fn folders(self, libraries: &str, programs: &str) -> Self {
         let relative = |path: &str| path.trim_start_matches('/').into();
         Self { library_dir: relative(libraries), program_dir: relative(programs), ..self }
+    }
+
+    /// The driver's files lie as in a real installation.
+    pub fn layout(self, layout: Layout) -> Self {
+        Self { layout: Some(layout), ..self.folders(&layout.library_dir(), "usr/bin") }
     }
 
     /// An instance made again in the same place gets the same MIG UUID. Otherwise none ever repeats.

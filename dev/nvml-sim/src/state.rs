@@ -1,7 +1,7 @@
 //! A machine's state on disk, shared by every process that uses it.
 //!
-//! Record 0 is the node, and each GPU has the next. A record is the lines that the stand-in nvidia-smi
-//! reads, a NUL, and JSON. Only writers lock, one record at a time, and never while they are slow.
+//! Record 0 is the node, and each GPU has the next. A record is two texts that the stand-in nvidia-smi
+//! reads and then JSON, with a NUL between them. Only writers lock, one record at a time, and never while they are slow.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -57,8 +57,8 @@ impl State {
         File::create_new(folder.join("hardware"))?;
         File::create_new(folder.join("calls"))?;
         let state = Self::open(root)?;
-        for (index, gpu) in gpus.iter().enumerate() {
-            state.write(index + 1, gpu.listing(), gpu)?;
+        for gpu in gpus {
+            state.write_gpu(gpu, &node.driver)?;
         }
         state.write(0, String::new(), node)?;
         Ok(state)
@@ -104,7 +104,7 @@ impl State {
         let _lock = self.lock(index + 1)?;
         let mut gpu = Gpu::clone(&*self.gpu(index)?);
         let outcome = change(&mut gpu)?;
-        self.write(index + 1, gpu.listing(), &gpu)?;
+        self.write_gpu(&gpu, &self.node()?.driver)?;
         Ok(outcome)
     }
 
@@ -139,6 +139,10 @@ impl State {
         let value = Arc::new(serde_json::from_slice(json)?);
         *cache = Some((version, Arc::clone(&value)));
         Ok(value)
+    }
+
+    fn write_gpu(&self, gpu: &Gpu, driver: &Driver) -> io::Result<()> {
+        self.write(gpu.index + 1, gpu.listing() + "\0" + &gpu.details(driver), gpu)
     }
 
     fn write(&self, record: usize, listing: String, value: &impl Serialize) -> io::Result<()> {

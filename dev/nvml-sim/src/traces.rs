@@ -3,11 +3,15 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 /// Under the driver root. The number is the version of the format.
 pub const FOLDER: &str = ".nvml-sim-1";
+
+/// The kernel picks it. It is unusual here so that a guess fails.
+pub const UVM_MAJOR: u32 = 509;
 
 /// An MPS control daemon, or a server that one started.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -15,6 +19,8 @@ pub struct MpsProcess {
     /// In its own pid namespace.
     pub pid: u32,
     pub is_server: bool,
+    /// Whether the daemon has one server for all users.
+    pub is_multi_user: bool,
     /// The UUIDs in its `CUDA_VISIBLE_DEVICES`.
     pub devices: Vec<String>,
     pub thread_percentage: Option<u32>,
@@ -39,6 +45,23 @@ impl Traces {
 
     pub fn hardware(&self) -> io::Result<File> {
         File::open(self.0.join("hardware"))
+    }
+
+    /// The machine's `/proc/devices`.
+    pub fn devices_file(&self) -> PathBuf {
+        self.0.join("devices")
+    }
+
+    /// Loads `nvidia-uvm` with this major number, or unloads it.
+    pub fn set_uvm(&self, major: Option<u32>) -> io::Result<()> {
+        let old = fs::read_to_string(self.devices_file())?;
+        let others = old.split_inclusive('\n').filter(|line| !line.ends_with(" nvidia-uvm\n"));
+        let line = major.map(|major| format!("\n{major} nvidia-uvm")).unwrap_or_default();
+        let new = others.collect::<String>().replacen("\n\n", &(line + "\n\n"), 1);
+        // It is written in place and never emptied, because nodes have it mounted.
+        let file = File::options().write(true).open(self.devices_file())?;
+        file.write_all_at(new.as_bytes(), 0)?;
+        file.set_len(new.len() as u64)
     }
 
     /// `None` for a GPU that has no such setting.
@@ -99,6 +122,7 @@ fn parse(text: &str) -> MpsProcess {
     for line in text.lines() {
         match line.split(' ').collect::<Vec<_>>()[..] {
             ["pid", pid] => process.pid = pid.parse().unwrap_or_default(),
+            ["multi-user"] => process.is_multi_user = true,
             ["server"] => process.is_server = true,
             ["device", uuid] => process.devices.push(uuid.into()),
             ["threads", percent] => process.thread_percentage = percent.parse().ok(),

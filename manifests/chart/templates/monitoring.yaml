@@ -14,6 +14,8 @@ spec:
       - {key: app.kubernetes.io/name, operator: In, values: [gpu-dra-controller, gpu-dra-agent]}
   podMetricsEndpoints:
     - port: http
+      # A device's usage names the pod that has it, and not the agent's.
+      honorLabels: true
       relabelings:
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
 ---

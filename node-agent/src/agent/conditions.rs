@@ -29,6 +29,8 @@ impl Agent {
         let problems = [
             (READY, self.why_not_ready()),
             ("GpusHealthy", self.unhealthy_gpus(inventory)),
+            ("GpusDescribed", self.unanswered_queries()),
+            ("LibrariesInjected", self.specs.common.incomplete.clone()),
             ("DevicesReleased", self.stuck_releases()),
             ("MigModeSwitched", self.failed_switches()),
             ("Partitionable", self.vgpu_guest().or(self.pool.why_not_partitionable())),
@@ -64,7 +66,7 @@ impl Agent {
             Some(Err(failure)) => Some(failure.clone()),
             Some(Ok(_)) => {
                 let disk = unwritable.map(|error| Obstacle::Unwritable(error.into()).failure());
-                self.why_no_gpu_is_usable().or(disk)
+                self.why_no_gpu_is_usable().or(self.specs.common.no_cuda.clone()).or(disk)
             }
         }
     }
@@ -79,6 +81,19 @@ impl Agent {
         });
         let first = causes.collect::<Option<Vec<_>>>()?.into_iter().next()?;
         Some(failure(&first.reason, format!("no GPU is usable. GPU 0: {}", first.message)))
+    }
+
+    fn unanswered_queries(&self) -> Option<Failure> {
+        summarise(self.scans().filter(|scan| !scan.unanswered.is_empty()).map(|scan| {
+            let errors: Vec<_> = scan.unanswered.iter().map(ToString::to_string).collect();
+            let message = format!(
+                "GPU {} takes claims, but a selector may miss it or a fault go unseen, because {}. \
+                 The agent keeps asking; see the node's kernel log.",
+                scan.info.index,
+                errors.join(", and ")
+            );
+            ("QueryFailed".into(), message)
+        }))
     }
 
     fn failed_switches(&self) -> Option<Failure> {

@@ -47,6 +47,8 @@ pub(super) struct Gpu {
     /// Until when creating counts as broken, and why.
     pub create_broken: Option<(Duration, nvml::Error)>,
     pub last_fault: Duration,
+    /// To add to a message: who had the GPU open when a step last failed, if that is known.
+    pub holders: String,
 }
 
 /// The step that a GPU is working on.
@@ -78,6 +80,13 @@ pub(super) enum Presence<'a> {
 impl Gpu {
     pub fn is_lost(&self) -> bool {
         self.failure.is_some_and(|error| error.kind == ErrorKind::Lost)
+    }
+
+    pub fn see_holders(&mut self, holders: &[String]) {
+        self.holders = match holders {
+            [] => String::new(),
+            _ => format!(" (the GPU is open in {})", holders.join(", ")),
+        };
     }
 
     pub fn has_answered(&self) -> bool {

@@ -12,6 +12,12 @@ use crate::checkpoint::Fault;
 const XID_OFF_THE_BUS: u64 = 79;
 pub(super) const MIG_MODE_PENDING: &str = "MigModePending";
 
+impl Fault {
+    fn is_in_memory(&self) -> bool {
+        self.memory_followed || self.xid.is_none_or(|xid| EventKind::Xid(xid).is_memory_error())
+    }
+}
+
 impl Agent {
     pub(super) fn note_fault(&mut self, uuid: String, kind: EventKind, now: Now) {
         if kind.is_application_error() {
@@ -25,13 +31,15 @@ impl Agent {
         // The first fault is the cause. Keeping it also keeps a storm from causing any writes.
         let recheck =
             self.settings.as_ref().map(|it| it.rechecks.get(&uuid).cloned().unwrap_or_default());
-        let first = Fault { xid: None, time: now.wall, marked: false, recheck };
+        let first =
+            Fault { xid: None, time: now.wall, marked: false, memory_followed: false, recheck };
         let fault = self.checkpoint.faults.entry(uuid).or_insert(first);
         if let EventKind::Xid(xid) = kind {
             fault.xid.get_or_insert(xid);
             // Any scan that succeeds after this one shows a repair.
             fault.marked |= xid == XID_OFF_THE_BUS;
         }
+        fault.memory_followed |= kind.is_memory_error() && !fault.is_in_memory();
     }
 
     /// Forgets a GPU's fault if the scan that has just ended shows it repaired.
@@ -42,9 +50,12 @@ impl Agent {
         let Some(scan) = gpu.scan.as_ref().filter(|_| !gpu.needs_scan) else { return };
         let Some(fault) = self.checkpoint.faults.get_mut(&scan.info.uuid) else { return };
         let is_quiet = now.elapsed >= gpu.last_fault + self.config.fault_hold;
-        if !scan.health.is_clean() {
+        // No evidence is not good health. The fault stays until its marks can be looked for.
+        let is_hidden = fault.is_in_memory() && scan.health.memory_unknown;
+        if !scan.health.is_clean() || (is_hidden && !scan.was_reset) {
             fault.marked = true;
-        } else if fault.marked || scan.was_reset || is_quiet {
+        } else if scan.was_reset || (scan.health.unanswered.is_none() && (fault.marked || is_quiet))
+        {
             self.checkpoint.faults.remove(&scan.info.uuid);
         }
     }
@@ -97,8 +108,10 @@ impl Agent {
         }
         if let Some(pending) = scan.mig_pending {
             let mode = if pending { "on" } else { "off" };
-            let message =
-                format!("turning MIG {mode} waits for a reset; reset the GPU or reboot the node");
+            let message = format!(
+                "turning MIG {mode} waits for a reset{}; reset the GPU or reboot the node",
+                gpu.holders
+            );
             return Some(failure(MIG_MODE_PENDING, message));
         }
         match scan.health {

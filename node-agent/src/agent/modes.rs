@@ -104,8 +104,9 @@ impl Agent {
             return;
         };
         if scan.mig_pending.or(scan.mig_enabled) != Some(enabled) {
-            let cause =
-                error.map_or("the driver left the mode as it was".into(), |it| it.to_string());
+            let cause = error.map_or("the driver left the mode as it was".into(), |it| {
+                format!("{it}{}", gpu.holders)
+            });
             let mode = if enabled { "on" } else { "off" };
             let message = format!("GPU {index}: cannot turn MIG {mode}: {cause}");
             gpu.failed_switch = Some((now.elapsed + FAILED_SWITCH_PAUSE, cause));

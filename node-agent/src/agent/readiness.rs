@@ -42,6 +42,9 @@ impl Agent {
         match self.devices(record).and_then(|devices| self.is_shared(record).map(|()| devices)) {
             Ok(_) if self.progress[uid].release.is_some() => Err(NotReady::Soon),
             Ok(devices) if self.specs.has(uid, &devices) => Ok(()),
+            Ok(_) if let Some(cause) = &self.specs.common.no_cuda => {
+                Err(Obstacle::NoDriver(cause.message.clone()).into())
+            }
             Ok(_) => Err(unwritable(self.journal.error().or(self.specs.error(uid)))),
             Err(NotReady::Soon) => Err(match self.progress[uid].create.lasting() {
                 Some(error) => Obstacle::CreateFailed(error.into()).into(),

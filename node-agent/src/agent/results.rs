@@ -25,12 +25,15 @@ impl Agent {
         }
     }
 
-    fn scanned(&mut self, index: usize, scan: Scan, task: &Task, now: Now) {
+    fn scanned(&mut self, index: usize, mut scan: Scan, task: &Task, now: Now) {
         let gpu = &mut self.gpus[index];
         let took = now.elapsed.saturating_sub(task.since).min(self.config.nvml_timeout);
         gpu.next_scan =
             now.elapsed + self.config.rescan_interval.max(took * IDLE_TIME_PER_SCAN_TIME);
         gpu.stuck.retain(|id, _| scan.instances.iter().any(|instance| instance.id == *id));
+        if let Some(earlier) = gpu.scan.as_ref().filter(|_| !scan.was_reset) {
+            scan.health = scan.health.with_marks_of(&earlier.health);
+        }
         let reset = scan.was_reset.then(|| scan.info.uuid.clone());
         (gpu.scan, gpu.failure, gpu.dismantling) = (Some(scan), None, None);
         gpu.processes_as_of = task.ticket;
@@ -113,7 +116,7 @@ impl Agent {
             GpuStep::ReadInstance(id)
             | GpuStep::DestroyComputeInstance(GpuInstance { id, .. }, _)
             | GpuStep::DestroyGpuInstance(GpuInstance { id, .. }) => {
-                gpu.stuck.entry(id).or_default().failed(error, now);
+                gpu.stuck.entry(id).or_default().failed(format!("{error}{}", gpu.holders), now);
                 if error.kind == ErrorKind::InUse {
                     gpu.dismantling = None;
                     // What runs on someone else's instance decides whether it may be reclaimed.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::gpus::Presence;
 use super::v1::is_admin_spec;
 use super::{Agent, Retry, Turn};
-use crate::{Config, Device, Now, Step, is_plain_uid};
+use crate::{CommonEditsCheck, Config, Device, Now, Step, is_plain_uid};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Specs {
@@ -19,9 +19,17 @@ pub(super) struct Specs {
     next_listing: Duration,
     in_flight: Option<Step>,
     retries: BTreeMap<String, Retry>,
+    pub common: CommonEditsCheck,
 }
 
 impl Specs {
+    pub fn see_common_edits(&mut self, check: CommonEditsCheck) {
+        if check.has_changed {
+            self.files.values_mut().for_each(|devices| *devices = None);
+        }
+        self.common = check;
+    }
+
     pub fn has(&self, uid: &str, devices: &[Device]) -> bool {
         self.files.get(uid).is_some_and(|known| known.as_deref() == Some(devices))
     }
@@ -132,6 +140,7 @@ impl Agent {
         if let Some(uid) = self.specs.files.keys().find(|uid| self.is_stale(uid) && is_due(uid)) {
             return Some(Step::RemoveSpec { uid: uid.clone() });
         }
+        let can_write = self.specs.is_listed && self.specs.common.no_cuda.is_none();
         let held = self.checkpoint.claims.iter().filter_map(|(uid, record)| {
             let stands = self.progress[uid].release.is_none() && self.journal.has_record(record);
             let devices =
@@ -139,8 +148,7 @@ impl Agent {
             self.is_shared(record).ok().map(|()| (uid.clone(), devices))
         });
         let watched = self.admin_specs().filter(|(id, devices)| !self.specs.has(id, devices));
-        let (uid, devices) =
-            held.chain(watched).find(|(uid, _)| self.specs.is_listed && is_due(uid))?;
+        let (uid, devices) = held.chain(watched).find(|(uid, _)| can_write && is_due(uid))?;
         Some(Step::WriteSpec { uid, devices })
     }
 

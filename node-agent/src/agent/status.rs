@@ -176,6 +176,7 @@ pub(super) fn qualified_name(claim: &ClaimInfo) -> Option<String> {
 
 fn gpu_entry(scan: &Scan, driver: &Driver) -> AllocatableGpu {
     let info = &scan.info;
+    let pci_id = |id: u32| (!info.pci_bus_id.is_empty() || id != 0).then(|| format!("0x{id:08X}"));
     AllocatableGpu {
         index: info.index,
         uuid: info.uuid.clone(),
@@ -189,8 +190,8 @@ fn gpu_entry(scan: &Scan, driver: &Driver) -> AllocatableGpu {
         cuda_driver_version: driver.cuda_version.clone(),
         mig_capable: Some(scan.mig_enabled.is_some()),
         mig_pending: scan.mig_pending,
-        pci_device_id: Some(format!("0x{:08X}", info.pci_device_id)),
-        pci_subsystem_id: Some(format!("0x{:08X}", info.pci_subsystem_id)),
+        pci_device_id: pci_id(info.pci_device_id),
+        pci_subsystem_id: pci_id(info.pci_subsystem_id),
         pci_bus_id: Some(pci_address(&info.pci_bus_id)).filter(|it| !it.is_empty()),
         pcie_root: scan.pcie_root.clone(),
         numa_node: info.numa_node,

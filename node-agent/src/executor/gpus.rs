@@ -1,53 +1,54 @@
 //! A thread for each GPU, since NVML calls block and may never return.
 
-use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 use gpu_dra_agent::{Event, GpuResult, GpuStep};
-use gpu_dra_nvml::{self as nvml, GpuInstance, Nvml};
+use gpu_dra_nvml::{self as nvml, ErrorKind, GpuInstance};
 use tracing::{info, warn};
 
-use super::Events;
 use super::metrics::Metrics;
-use crate::host::{GpuDriver, Sharing, processes_with_access, watch_faults};
+use super::{Events, Host};
+use crate::host::{GpuDriver, holders, processes_with_access};
 
 type Job = (GpuStep, Box<dyn FnOnce(Event) + Send>);
 
 pub struct Worker(mpsc::Sender<Job>);
 
 impl Worker {
-    pub fn start(
-        nvml: Nvml,
-        index: u32,
-        events: Events,
-        metrics: Metrics,
-        sharing: Arc<Sharing>,
-        proc_root: PathBuf,
-    ) -> Self {
+    pub fn start(host: Arc<Host>, index: u32, events: Events, metrics: Metrics) -> Self {
         let (jobs, queue) = mpsc::channel::<Job>();
+        let faults = events.clone();
         let report = move |uuid: &str, kind: nvml::EventKind| {
             warn!(gpu = index, ?kind, application_error = kind.is_application_error(), "fault");
-            let _ = events.send(Event::Fault { uuid: uuid.into(), kind });
+            let _ = faults.send(Event::Fault { uuid: uuid.into(), kind });
         };
         std::thread::spawn(move || {
-            let mut gpu = GpuDriver::new(nvml, index, |gpu| {
-                sharing.opened(gpu);
-                watch_faults(gpu, report.clone())
-            });
-            let (mut last_error, mut minor) = (None, 0);
+            let mut gpu = GpuDriver::new(host.driver().nvml.clone(), index, Some(Arc::new(report)));
+            let (mut last_error, mut minor, proc_root) = (None, 0, &host.proc_root);
             for (step, done) in queue {
                 let mut result = gpu.run(&step).inspect_err(|error| metrics.nvml_failed(*error));
                 match &mut result {
                     Ok(GpuResult::Scanned(scan)) => {
                         minor = scan.info.minor;
-                        scan.processes.extend(processes_with_access(&proc_root, minor));
+                        scan.processes.extend(processes_with_access(proc_root, minor));
+                        scan.unanswered.iter().for_each(|error| metrics.nvml_failed(*error));
+                        if let Some(gpu) = gpu.gpu() {
+                            host.sharing.opened(gpu);
+                            metrics.usage.iter().for_each(|usage| usage.read(gpu));
+                        }
                     }
                     Ok(GpuResult::Processes(processes)) => {
-                        processes.extend(processes_with_access(&proc_root, minor));
+                        processes.extend(processes_with_access(proc_root, minor));
                     }
                     Ok(result) => log_change(index, &step, result),
-                    Err(error) if last_error.replace(*error) == Some(*error) => {}
-                    Err(error) => warn!(gpu = index, "{error}"),
+                    Err(error) => {
+                        if last_error.replace(*error) != Some(*error) {
+                            warn!(gpu = index, "{error}");
+                        }
+                        let is_held = error.kind == ErrorKind::InUse;
+                        let holders = if is_held { holders(proc_root, minor) } else { Vec::new() };
+                        let _ = events.send(Event::HoldersFound { index, holders });
+                    }
                 }
                 done(Event::GpuDone { index, result });
             }

@@ -10,6 +10,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
+use super::usage::Usage;
+
 /// From an instance that is already made to the kubelet's deadline.
 const PREPARE_BUCKETS: [f64; 12] =
     [0.001, 0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 45.0];
@@ -17,6 +19,8 @@ const PREPARE_BUCKETS: [f64; 12] =
 #[derive(Clone)]
 pub struct Metrics {
     pub readiness: Readiness,
+    /// Present only if asked for, since it shows the names of tenants' pods.
+    pub usage: Option<Usage>,
     ready: Gauge,
     prepare: Histogram,
     prepare_failures: Counter,
@@ -24,8 +28,9 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new() -> Self {
+    pub fn new(exports_usage: bool) -> Self {
         Self {
+            usage: exports_usage.then(Usage::default),
             readiness: Readiness::default(),
             ready: Gauge::default(),
             prepare: Histogram::new(PREPARE_BUCKETS),
@@ -41,6 +46,9 @@ impl Metrics {
         registry.register("prepare_seconds", "How long a successful prepare took", prepare);
         registry.register("prepare_failures", "Prepare calls that failed", prepare_failures);
         registry.register("nvml_errors", "Failed NVML calls", nvml_errors);
+        if let Some(usage) = self.usage.clone() {
+            registry.register_collector(Box::new(usage));
+        }
         registry
     }
 

@@ -7,7 +7,6 @@ use gpu_dra_agent::Device;
 use serde_json::{Value, json};
 
 use super::containers::marker;
-use super::driver_root::system_library_folders;
 use super::nodes::{Nodes, graphics_nodes};
 use super::{Installation, files};
 
@@ -57,10 +56,12 @@ impl Specs {
         uid: &str,
         devices: &[Device],
         driver: &Installation,
+        common_edits: Value,
         proc_root: &Path,
         mps: &gpu_dra_sharing::Host,
     ) -> Result<(), String> {
-        let spec = spec(uid, devices, driver, &Nodes(proc_root), mps)?;
+        let mut spec = spec(uid, devices, driver, &Nodes(proc_root), mps)?;
+        spec["containerEdits"] = common_edits;
         files::write(&self.file(uid, "json"), format!("{spec:#}\n").as_bytes())?;
         // A runtime refuses an id that two files define.
         files::remove(&self.file(uid, "yaml"))
@@ -103,72 +104,13 @@ fn spec(
         (kind, name) = kind_and_name(uid, together[0].name.as_deref());
         entries.push(json!({"name": name, "containerEdits": edits}));
     }
-    Ok(json!({
-        "cdiVersion": CDI_VERSION,
-        "kind": kind,
-        "devices": entries,
-        "containerEdits": {
-            // Keeps NVIDIA's own runtime from adding the GPUs that an image asks for.
-            "env": ["NVIDIA_VISIBLE_DEVICES=void"],
-            "deviceNodes": nodes.control(),
-            "mounts": mounts(driver),
-            "hooks": hooks(driver),
-        },
-    }))
+    Ok(json!({"cdiVersion": CDI_VERSION, "kind": kind, "devices": entries}))
 }
 
-fn mount(on_host: &Path, in_container: &Path, access: &str) -> Value {
+pub(super) fn mount(on_host: &Path, in_container: &Path, access: &str) -> Value {
     json!({
         "hostPath": on_host.to_string_lossy(),
         "containerPath": in_container.to_string_lossy(),
         "options": [access, "nosuid", "nodev", "bind"],
     })
-}
-
-fn mounts(driver: &Installation) -> Vec<Value> {
-    let mut places = Vec::new();
-    for (file, aliases) in &driver.libraries {
-        if driver.hook.is_some() {
-            places.push((file, file.clone()));
-            continue;
-        }
-        // With no hook to make links and update the loader's cache, each library is put under all
-        // of its names where the loader looks anyway. LD_LIBRARY_PATH would replace the image's.
-        for folder in system_library_folders() {
-            let names = file.file_name().into_iter().chain(aliases.iter().map(AsRef::as_ref));
-            places.extend(names.map(|name| (file, folder.join(name))));
-        }
-    }
-    places.extend(
-        driver.programs.iter().map(|(name, file)| (file, Path::new("/usr/bin").join(name))),
-    );
-    places.extend(driver.firmware.iter().chain(&driver.sockets).map(|file| (file, file.clone())));
-    places.iter().map(|(file, place)| mount(&driver.root.on_host(file), place, "ro")).collect()
-}
-
-fn hooks(driver: &Installation) -> Vec<Value> {
-    let Some(program) = &driver.hook else { return Vec::new() };
-    let name = program.file_name().unwrap_or_default().to_string_lossy();
-    let hook = |command: &str, flag: &str, values: BTreeSet<String>| {
-        let mut args = vec![&*name];
-        args.extend(name.starts_with("nvidia-ctk").then_some("hook"));
-        args.push(command);
-        args.extend(values.iter().flat_map(|value| [flag, value]));
-        let path = program.to_string_lossy();
-        (!values.is_empty())
-            .then(|| json!({"hookName": "createContainer", "path": path, "args": args}))
-    };
-    let links = driver.libraries.iter().flat_map(|(file, aliases)| {
-        let target = file.file_name().unwrap_or_default().display().to_string();
-        aliases
-            .iter()
-            .map(move |alias| format!("{target}::{}", file.with_file_name(alias).display()))
-    });
-    let folders =
-        driver.libraries.keys().filter_map(|file| Some(file.parent()?.display().to_string()));
-    let hooks = [
-        hook("create-symlinks", "--link", links.collect()),
-        hook("update-ldcache", "--folder", folders.collect()),
-    ];
-    hooks.into_iter().flatten().collect()
 }

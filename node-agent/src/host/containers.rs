@@ -1,15 +1,16 @@
 //! Finds the claims that running containers hold, by looking into each process's own `/dev`.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use gpu_dra_agent::Device;
 use gpu_dra_nvml::Process;
 
-use super::nodes::Nodes;
-use super::{OWN_PROC, files};
+use super::{Nodes, files};
 
 const MARKERS: &str = "/dev/gpu-dra";
+const HOLDERS_SHOWN: usize = 5;
 
 /// The file that a claim's CDI spec mounts into its containers.
 pub fn marker(uid: &str) -> PathBuf {
@@ -46,15 +47,33 @@ pub fn processes_with_access(proc_root: &Path, gpu_minor: u32) -> Vec<Process> {
     Nodes(proc_root).of_gpu_instances(gpu_minor).into_iter().filter_map(process).collect()
 }
 
+/// The other processes that have the GPU open, as a monitoring daemon does. Those of claims are left
+/// out, since a GPU in MIG mode is open in all of its tenants.
+pub fn holders(proc_root: &Path, gpu_minor: u32) -> Vec<String> {
+    let node = format!("dev/nvidia{gpu_minor}");
+    let holder = |(pid, process): (u32, PathBuf)| {
+        let descriptors = fs::read_dir(process.join("fd")).ok()?.flatten();
+        let has_it =
+            descriptors.flat_map(|it| fs::read_link(it.path())).any(|it| it.ends_with(&node));
+        let is_tenant = || has(&process.join("root"), MARKERS.as_ref());
+        if !has_it || is_tenant() || pid == std::process::id() {
+            return None;
+        }
+        let name = String::from_utf8_lossy(&fs::read(process.join("comm")).ok()?).into_owned();
+        Some(format!("{}, pid {pid}", name.trim().escape_debug()))
+    };
+    processes(proc_root).into_iter().filter_map(holder).take(HOLDERS_SHOWN).collect()
+}
+
+/// Each process, by its id, with its folder.
+pub fn processes(proc_root: &Path) -> BTreeMap<u32, PathBuf> {
+    let names = files::names(proc_root).unwrap_or_default();
+    names.iter().filter_map(|name| Some((name.parse().ok()?, proc_root.join(name)))).collect()
+}
+
 /// Each process, with the root of the files that it sees.
 fn roots(proc_root: &Path) -> Vec<(u32, PathBuf)> {
-    let mut roots = Vec::new();
-    for proc in BTreeSet::from([proc_root, OWN_PROC.as_ref()]) {
-        let names = files::names(proc).unwrap_or_default();
-        let root = |name: &String| Some((name.parse().ok()?, proc.join(name).join("root")));
-        roots.extend(names.iter().filter_map(root));
-    }
-    roots
+    processes(proc_root).into_iter().map(|(pid, process)| (pid, process.join("root"))).collect()
 }
 
 fn has(root: &Path, path: &Path) -> bool {
@@ -84,6 +103,24 @@ mod tests {
         let held = find_containers(proc.path(), &claims.map(|(uid, it)| (uid.into(), it)).into());
 
         assert_eq!(held, ["marked".into(), "old".into()].into());
+    }
+
+    #[test]
+    fn a_gpus_holders_are_the_processes_outside_claims_that_have_its_node_open() {
+        let proc = tempfile::tempdir().unwrap();
+        for (pid, name, node) in [
+            ("7", "dcgm\nforged", "/run/nvidia/driver/dev/nvidia1"),
+            ("8", "other", "/dev/nvidia11"),
+            ("9", "tenant", "/dev/nvidia1"),
+        ] {
+            let process = proc.path().join(pid);
+            files::write(&process.join("comm"), name.as_bytes()).unwrap();
+            fs::create_dir(process.join("fd")).unwrap();
+            std::os::unix::fs::symlink(node, process.join("fd/3")).unwrap();
+        }
+        files::write(&proc.path().join("9/root/dev/gpu-dra/a"), b"").unwrap();
+
+        assert_eq!(holders(proc.path(), 1), [r"dcgm\nforged, pid 7"]);
     }
 
     #[test]

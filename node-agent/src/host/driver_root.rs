@@ -1,25 +1,19 @@
 //! Finds the NVIDIA driver's files, and loads its NVML.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use gpu_dra_agent::Driver;
 use gpu_dra_crds::Failure;
 use gpu_dra_nvml::{ErrorKind, LoadError, Nvml};
+use gpu_dra_sharing::Programs;
 
+use super::driver_files::DriverFiles;
 use super::files;
 
 const NVML: &str = "libnvidia-ml.so.1";
 const PROGRAM_FOLDERS: [&str; 5] = ["/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin"];
-const PROGRAMS: [&str; 5] = [
-    "nvidia-smi",
-    "nvidia-debugdump",
-    "nvidia-persistenced",
-    "nvidia-cuda-mps-control",
-    "nvidia-cuda-mps-server",
-];
-const SOCKETS: [&str; 2] = ["/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket"];
+const NVIDIA_PCI_VENDOR: &str = "10de";
 const MAX_LINKS: u32 = 40;
 
 /// The folder that the driver is installed under. Paths "in the root" begin with its `/`.
@@ -30,10 +24,9 @@ pub struct DriverRoot {
     pub here: PathBuf,
     pub search_path: Vec<PathBuf>,
     pub nvml_library: Option<PathBuf>,
-    pub cdi_hook: Option<PathBuf>,
 }
 
-/// A loaded driver, and those of its files that containers need. Paths are in the root.
+/// A loaded driver.
 #[derive(Debug)]
 pub struct Installation {
     pub root: DriverRoot,
@@ -41,14 +34,8 @@ pub struct Installation {
     /// The file that `nvml` came from, as this process sees it.
     pub nvml_file: PathBuf,
     pub driver: Driver,
-    /// Each library, with the other names that programs load it by.
-    pub libraries: BTreeMap<PathBuf, Vec<String>>,
-    /// By name.
-    pub programs: BTreeMap<&'static str, PathBuf>,
-    pub firmware: Vec<PathBuf>,
-    pub sockets: Vec<PathBuf>,
-    /// As the host sees it.
-    pub hook: Option<PathBuf>,
+    pub files: DriverFiles,
+    pub programs: Programs,
 }
 
 /// The folders that the loader of a container searches by itself, whichever its distribution.
@@ -69,43 +56,39 @@ impl DriverRoot {
         under(&self.here, path)
     }
 
-    pub fn load(&self) -> Result<Installation, Failure> {
+    pub fn load(&self, proc_root: &Path) -> Result<Installation, Failure> {
         let nvml_file = self.nvml_library.clone().map_or_else(|| self.find_nvml(), Ok)?;
-        let nvml = Nvml::load(&nvml_file).map_err(|error| explain(&error))?;
-        let describe = || {
-            let (version, cuda_version) = (nvml.driver_version()?, nvml.cuda_driver_version()?);
-            Ok(Driver { version, cuda_version, gpu_count: nvml.gpu_count()? })
-        };
-        let driver = describe()
-            .map_err(|cause| explain(&LoadError::Init { path: nvml_file.clone(), cause }))?;
-        if driver.gpu_count == 0 {
+        let nvml = Nvml::load(&nvml_file).map_err(|error| explain(&error, proc_root))?;
+        let gpu_count = nvml.gpu_count().map_err(|cause| {
+            explain(&LoadError::Init { path: nvml_file.clone(), cause }, proc_root)
+        })?;
+        if gpu_count == 0 {
             let message = "the NVIDIA driver sees no GPU; check `lspci` and the node's kernel log";
             return Err(Failure { reason: "NoDevices".into(), message: message.into() });
         }
-        let firmware = Path::new("/lib/firmware/nvidia").join(&driver.version);
-        let hook =
-            ["nvidia-cdi-hook", "nvidia-ctk"].into_iter().find_map(|it| self.find_program(it));
+        // NVML starts only if the version in its file's name is the kernel module's.
+        let by_name = || Some(nvml_file.to_str()?.rsplit_once(".so.")?.1.to_owned());
+        let version = nvml.driver_version().ok().or_else(by_name).unwrap_or_default();
+        let cuda_version = nvml.cuda_driver_version().unwrap_or_default();
+        let files = DriverFiles::find(self, &nvml_file, &version);
         Ok(Installation {
-            libraries: self.libraries(&nvml_file, &driver.version),
-            programs: PROGRAMS
-                .iter()
-                .filter_map(|&it| Some((it, self.find_program(it)?)))
-                .collect(),
-            firmware: self.files_in(&firmware).map(|(name, _)| firmware.join(name)).collect(),
-            sockets: SOCKETS
-                .iter()
-                .map(PathBuf::from)
-                .filter(|it| self.here(it).exists())
-                .collect(),
-            hook: self.cdi_hook.clone().or(hook.map(|path| self.on_host(&path))),
+            driver: Driver { version, cuda_version, gpu_count },
+            programs: files.programs_on_node(self),
             root: self.clone(),
+            files,
             nvml,
             nvml_file,
-            driver,
         })
     }
 
-    fn library_folders(&self) -> Vec<PathBuf> {
+    /// Whether it is the root of a driver's container, and not the node's own or a mere folder.
+    pub fn is_container(&self) -> bool {
+        self.on_host != Path::new("/")
+            && self.file("/bin/sh".as_ref()).is_some()
+            && self.here("/dev/nvidiactl".as_ref()).exists()
+    }
+
+    pub(super) fn library_folders(&self) -> Vec<PathBuf> {
         let system = system_library_folders();
         let without_usr =
             system.iter().flat_map(|it| it.strip_prefix("/usr")).map(|it| Path::new("/").join(it));
@@ -128,34 +111,17 @@ impl DriverRoot {
         })
     }
 
-    fn find_program(&self, name: &str) -> Option<PathBuf> {
+    pub(super) fn find_program(&self, name: &str) -> Option<PathBuf> {
         let mut folders =
             self.search_path.iter().cloned().chain(PROGRAM_FOLDERS.map(PathBuf::from));
         folders.find_map(|folder| self.file(&folder.join(name)))
     }
 
-    /// The driver's libraries are those that carry its version.
-    fn libraries(&self, nvml_file: &Path, version: &str) -> BTreeMap<PathBuf, Vec<String>> {
-        let beside_nvml = nvml_file.parent().and_then(|it| it.strip_prefix(&self.here).ok());
-        let suffix = format!(".so.{version}");
-        let mut by_name = BTreeMap::<String, PathBuf>::new();
-        for folder in beside_nvml.map(PathBuf::from).into_iter().chain(self.library_folders()) {
-            for (name, file) in self.files_in(&folder) {
-                if name.contains(".so") && file.to_string_lossy().ends_with(&suffix) {
-                    by_name.entry(name).or_insert(file);
-                }
-            }
-        }
-        let mut libraries = BTreeMap::<_, Vec<_>>::new();
-        for (name, file) in by_name {
-            let alias = Some(name).filter(|name| !file.ends_with(name));
-            libraries.entry(file).or_default().extend(alias);
-        }
-        libraries
-    }
-
     /// Each name in the folder that leads to a file, with that file.
-    fn files_in(&self, folder: &Path) -> impl Iterator<Item = (String, PathBuf)> {
+    pub(super) fn files_in(
+        &self,
+        folder: &Path,
+    ) -> impl Iterator<Item = (String, PathBuf)> + use<'_> {
         let folder = self.resolve(folder);
         let names = folder.as_ref().and_then(|folder| files::names(&self.here(folder)).ok());
         let mut names = names.unwrap_or_default();
@@ -167,7 +133,7 @@ impl DriverRoot {
     }
 
     /// Where the path leads, if to a file. A mount of a missing file leaves a folder of its name.
-    fn file(&self, path: &Path) -> Option<PathBuf> {
+    pub(super) fn file(&self, path: &Path) -> Option<PathBuf> {
         self.resolve(path).filter(|file| self.here(file).is_file())
     }
 
@@ -193,7 +159,7 @@ impl DriverRoot {
     }
 }
 
-fn explain(error: &LoadError) -> Failure {
+fn explain(error: &LoadError, proc_root: &Path) -> Failure {
     let reason = match error {
         LoadError::NotFound { .. } => "LibraryNotFound",
         LoadError::Init { cause, .. } => match cause.kind {
@@ -204,5 +170,15 @@ fn explain(error: &LoadError) -> Failure {
         },
         _ => "LibraryUnloadable",
     };
-    Failure { reason: reason.into(), message: error.to_string() }
+    let mut message = error.to_string();
+    if reason == "DriverNotLoaded" && has_nvidia_device(proc_root) == Some(false) {
+        message += ". The node's PCI bus has no NVIDIA device, so first give it a GPU, or keep the agent off it";
+    }
+    Failure { reason: reason.into(), message }
+}
+
+fn has_nvidia_device(proc_root: &Path) -> Option<bool> {
+    let table = fs::read_to_string(proc_root.join("bus/pci/devices")).ok()?;
+    let mut ids = table.lines().filter_map(|line| line.split_whitespace().nth(1));
+    Some(ids.any(|id| id.starts_with(NVIDIA_PCI_VENDOR)))
 }

@@ -37,6 +37,16 @@ fn numbered(name: &str, major: u32, minor: u32) -> Node {
     }
 }
 
+impl Node {
+    /// Major and minor, if the runtime is to make the node from them.
+    pub fn numbers(&self) -> Option<(u32, u32)> {
+        match self.source {
+            Source::Numbers { major, minor, .. } => Some((major, minor)),
+            Source::Host { .. } => None,
+        }
+    }
+}
+
 fn capability(minor: u32) -> String {
     format!("nvidia-caps/nvidia-cap{minor}")
 }
@@ -46,21 +56,11 @@ pub struct Nodes<'a>(pub &'a Path);
 
 impl Nodes<'_> {
     /// What every container needs, whichever its GPU.
-    pub fn control(&self) -> Vec<Node> {
-        let mut nodes = vec![numbered("nvidiactl", GPU_MAJOR, 255)];
-        if let Ok(major) = self.major("nvidia-modeset") {
-            nodes.push(numbered("nvidia-modeset", major, 254));
-        }
-        match self.major("nvidia-uvm") {
-            Ok(major) => {
-                nodes.extend([
-                    numbered("nvidia-uvm", major, 0),
-                    numbered("nvidia-uvm-tools", major, 1),
-                ]);
-            }
-            Err(error) => tracing::warn!("CUDA will not start in containers: {error}"),
-        }
-        nodes
+    pub fn control(&self) -> Result<Vec<Node>, String> {
+        let uvm = self.major("nvidia-uvm")?;
+        let modeset = self.major("nvidia-modeset").map(|it| numbered("nvidia-modeset", it, 254));
+        let uvm = [numbered("nvidia-uvm", uvm, 0), numbered("nvidia-uvm-tools", uvm, 1)];
+        Ok([numbered("nvidiactl", GPU_MAJOR, 255)].into_iter().chain(modeset).chain(uvm).collect())
     }
 
     /// The device's nodes. The last is the one that no other device has.
@@ -120,15 +120,19 @@ impl Nodes<'_> {
     }
 }
 
-/// The GPU's nodes under `/dev/dri`, which exist where `nvidia-drm` is loaded.
+/// The GPU's nodes under `/dev/dri`, each under both of its names. They exist where `nvidia-drm` is loaded.
 pub fn graphics_nodes(root: &DriverRoot, bus_id: &str) -> Vec<Node> {
     let bus_id = pci_address(bus_id);
     let node = |kind| {
         let link = PathBuf::from(format!("/dev/dri/by-path/pci-{bus_id}-{kind}"));
         let path = root.resolve(&link).filter(|path| root.here(path).exists())?;
-        Some(Node { source: Source::Host { host_path: root.on_host(&path) }, path })
+        let host_path = root.on_host(&path);
+        Some(
+            [path, link]
+                .map(|path| Node { path, source: Source::Host { host_path: host_path.clone() } }),
+        )
     };
-    ["card", "render"].into_iter().filter_map(node).collect()
+    ["card", "render"].into_iter().filter_map(node).flatten().collect()
 }
 
 /// The root complex, such as `pci0000:3a`, that the kernel shows above a GPU.

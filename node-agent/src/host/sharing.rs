@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use gpu_dra_agent::Unshare;
 use gpu_dra_nvml::{ComputeMode, ErrorKind, Gpu};
-use gpu_dra_sharing::{Error, Host, Programs, Settings};
+use gpu_dra_sharing::{Error, Host, Settings};
 
 use super::Installation;
 
@@ -41,7 +41,7 @@ impl Sharing {
         for (uuid, exclusive) in settings.compute_modes() {
             self.set_compute_mode(uuid, exclusive)?;
         }
-        self.host.apply(uid, settings, &programs(driver))
+        self.host.apply(uid, settings, &driver.programs)
     }
 
     pub fn undo(
@@ -58,7 +58,7 @@ impl Sharing {
         let if_supported = |error: Error| if error.unsupported { Ok(()) } else { Err(error) };
         gpus.iter().try_for_each(|uuid| {
             if !mps {
-                let programs = driver.map(programs).unwrap_or_default();
+                let programs = driver.map(|it| it.programs.clone()).unwrap_or_default();
                 self.host.reset_time_slice(uuid, &programs).or_else(if_supported)?;
             }
             self.set_compute_mode(uuid, exclusive.contains(uuid)).or_else(if_supported)
@@ -66,7 +66,6 @@ impl Sharing {
     }
 
     fn set_compute_mode(&self, uuid: &str, exclusive: bool) -> Result<(), Error> {
-        let mode = if exclusive { ComputeMode::ExclusiveProcess } else { ComputeMode::Default };
         let failed = |unsupported, cause: String| Error {
             unsupported,
             message: format!("cannot set the compute mode of {uuid}: {cause}"),
@@ -78,23 +77,7 @@ impl Sharing {
             .get(uuid)
             .and_then(Weak::upgrade);
         let gpu = gpu.ok_or_else(|| failed(false, "it does not answer".into()))?;
-        gpu.set_compute_mode(mode)
+        gpu.set_compute_mode(ComputeMode::of(exclusive))
             .map_err(|it| failed(it.kind == ErrorKind::NotSupported, it.to_string()))
-    }
-}
-
-fn programs(driver: &Installation) -> Programs {
-    let program = |name| driver.programs.get(name).map(|file| driver.root.on_host(file));
-    let libraries = driver.libraries.iter().flat_map(|(file, aliases)| {
-        let own_name = file.file_name().map(|name| name.to_string_lossy().into_owned());
-        own_name
-            .into_iter()
-            .chain(aliases.iter().cloned())
-            .map(|name| (name, driver.root.on_host(file)))
-    });
-    Programs {
-        smi: program("nvidia-smi"),
-        mps_control: program("nvidia-cuda-mps-control"),
-        libraries: libraries.collect(),
     }
 }

@@ -43,6 +43,11 @@ impl Store {
         }
     }
 
+    /// A file beside the checkpoint, which only the holder of the lock may write.
+    pub fn beside(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
     /// Reads the checkpoint and changes nothing.
     pub fn peek(&self) -> Option<Checkpoint> {
         [&self.file, &self.spare].into_iter().find_map(|path| read(path).ok()?)

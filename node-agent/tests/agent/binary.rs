@@ -1,153 +1,17 @@
-//! The real program on the simulator, with an API server that hangs up on every call.
+//! The real program's start, `inspect`, and its calls from the kubelet.
 
 use std::fs;
-use std::net::{SocketAddr, TcpListener};
 use std::os::unix::fs::symlink;
-use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
 
-use gpu_dra_crds::names::DRIVER;
-use gpu_dra_crds::{Allocation, Handle, Placement};
-use gpu_dra_kubelet::client::Client;
-use gpu_dra_kubelet::{Claim, Plugin};
+use dev_cluster::or_skip;
+use dev_cluster::tools::NvidiaDriver;
+use gpu_dra_crds::Allocation;
+use gpu_dra_kubelet::Claim;
 use gpu_dra_nvml::Nvml;
-use nvml_sim::{Calls, Code, KernelModule, Machine, Spec, models};
+use nvml_sim::{Calls, Code, KernelModule, Spec, models};
 use serde_json::{Value, json};
 
-const DEADLINE: Duration = Duration::from_secs(90);
-
-struct Node {
-    dir: tempfile::TempDir,
-    machine: Machine,
-    api_server: SocketAddr,
-    agent: Option<Child>,
-}
-
-impl Node {
-    fn new(spec: Spec) -> Self {
-        let dir = tempfile::tempdir().unwrap();
-        let machine = Machine::create(dir.path().join("driver"), &spec).unwrap();
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let api_server = listener.local_addr().unwrap();
-        std::thread::spawn(move || listener.incoming().for_each(drop));
-        Self { dir, machine, api_server, agent: None }
-    }
-
-    fn a100() -> Self {
-        Self::new(Spec::new().mig_gpus(1, models::A100_SXM4_40GB))
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.dir.path().join(name)
-    }
-
-    fn plugin(&self) -> Plugin {
-        Plugin::new(&self.path("kubelet"), DRIVER)
-    }
-
-    /// Variables name the node's own places, so that a test's flags can override them.
-    fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_gpu-dra-agent"));
-        let places = [
-            ("DRIVER_ROOT", "driver"),
-            ("PROC_ROOT", "driver/proc"),
-            ("KUBELET_ROOT", "kubelet"),
-            ("CDI_ROOT", "cdi"),
-            ("KUBECONFIG", "kubeconfig"),
-        ];
-        command.env_clear().envs(places.map(|(name, place)| (name, self.path(place))));
-        command.args(arguments).stdin(Stdio::null());
-        command
-    }
-
-    /// What the program prints, or what it complains of.
-    fn run(&self, arguments: &[&str]) -> Result<String, String> {
-        let output = self.command(arguments).output().unwrap();
-        let text = |bytes| self.anonymous(&String::from_utf8(bytes).unwrap());
-        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
-    }
-
-    /// Takes out what differs from run to run.
-    fn anonymous(&self, text: &str) -> String {
-        let mut text = text.replace(self.dir.path().to_str().unwrap(), "/node");
-        for gpu in self.machine.gpus().unwrap() {
-            text = text.replace(&gpu.uuid, &format!("GPU-{}", gpu.index));
-            for device in gpu.instances.iter().flat_map(|it| &it.compute_instances) {
-                text = text.replace(&device.uuid, "MIG-x");
-            }
-        }
-        text.replace(std::env::consts::ARCH, "ARCH")
-    }
-
-    fn slice(&self, profile: &str, start: u32, size: u32) -> Allocation {
-        Allocation::slice(&self.machine.gpu(0).unwrap().uuid, profile, Placement { start, size })
-    }
-
-    /// Starts the agent as after a reboot, with a checkpoint that gives the claim `c1` these devices.
-    async fn boot(&mut self, devices: &Allocation, arguments: &[&str]) -> (Client, Claim) {
-        let mut record = serde_json::to_value(devices).unwrap();
-        record["claimInfo"] = json!({"namespace": "ml", "name": "train", "uid": "c1"});
-        let checkpoint = json!({
-            "version": 1, "bootId": "earlier", "claims": {"c1": record}, "instances": [], "faults": {},
-        });
-        fs::create_dir_all(self.plugin().directory()).unwrap();
-        fs::write(self.plugin().directory().join("checkpoint.json"), checkpoint.to_string())
-            .unwrap();
-        let server = format!("http://{}", self.api_server);
-        let kubeconfig = json!({
-            "clusters": [{"name": "c", "cluster": {"server": server}}],
-            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-            "current-context": "c",
-        });
-        fs::write(self.path("kubeconfig"), kubeconfig.to_string()).unwrap();
-        let log = fs::File::create(self.path("log")).unwrap();
-        self.agent =
-            Some(self.command(arguments).env("NODE_NAME", "n1").stderr(log).spawn().unwrap());
-
-        let started = Instant::now();
-        let client = loop {
-            match Client::connect(&self.plugin()).await {
-                Ok(client) => break client,
-                Err(error) => assert!(started.elapsed() < DEADLINE, "{error}: {}", self.log()),
-            }
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        };
-        let handle = Handle { node: "n1".into(), allocation: devices.clone() }.encode();
-        (client, Claim { namespace: "ml".into(), name: "train".into(), uid: "c1".into(), handle })
-    }
-
-    /// Prepares a claim for these devices, and returns its CDI spec.
-    async fn spec(&mut self, devices: &Allocation, arguments: &[&str]) -> Value {
-        let (kubelet, claim) = self.boot(devices, arguments).await;
-        let ids = kubelet.prepare(&[claim]).await.unwrap().remove("c1").unwrap();
-        assert_eq!(ids, Ok(vec!["k8s.gpu.resource.nvidia.com/claim=c1".into()]), "{}", self.log());
-        let file = self.path("cdi/k8s.gpu.resource.nvidia.com-claim_c1.json");
-        serde_json::from_str(&self.anonymous(&fs::read_to_string(file).unwrap())).unwrap()
-    }
-
-    fn log(&self) -> String {
-        self.anonymous(&fs::read_to_string(self.path("log")).unwrap())
-    }
-}
-
-impl Drop for Node {
-    fn drop(&mut self) {
-        if let Some(agent) = &mut self.agent {
-            agent.kill().unwrap();
-            agent.wait().unwrap();
-        }
-    }
-}
-
-fn each<'a>(list: &'a Value, key: &str) -> Vec<&'a str> {
-    list.as_array().unwrap().iter().map(|item| item[key].as_str().unwrap()).collect()
-}
-
-fn host_path_of<'a>(spec: &'a Value, in_container: &str) -> Option<&'a str> {
-    let mut mounts = spec["containerEdits"]["mounts"].as_array().unwrap().iter();
-    mounts.find(|mount| mount["containerPath"] == in_container)?["hostPath"].as_str()
-}
+use crate::program::{Node, each, host_path_of};
 
 #[test]
 fn inspect_shows_gpus_profiles_and_instances_and_changes_nothing() {
@@ -212,15 +76,29 @@ fn each_way_of_failing_to_start_names_its_remedy() {
     assert!(node.run(&["--version"]).unwrap().contains(env!("CARGO_PKG_VERSION")));
 }
 
+#[test]
+fn with_nvidias_real_libraries_and_no_gpu_the_cause_is_the_module_and_the_missing_device() {
+    let Some(real) = or_skip(NvidiaDriver::fetch(550)) else { return };
+    let node = Node::new(Spec::new());
+    let library = real.libraries.join("libnvidia-ml.so.1");
+
+    let error = node.run(&["inspect", "--nvml-library", library.to_str().unwrap()]).unwrap_err();
+
+    assert!(error.contains("the NVIDIA kernel module is not loaded"), "{error}");
+    assert!(error.contains("PCI bus has no NVIDIA device"), "{error}");
+}
+
 #[tokio::test]
 async fn a_slices_cdi_spec_has_its_capabilities_the_drivers_files_and_the_hooks() {
     let mut node = Node::a100();
     fs::create_dir_all(node.path("driver/run/nvidia-persistenced")).unwrap();
     fs::write(node.path("driver/run/nvidia-persistenced/socket"), "").unwrap();
+    // The host's path to the root does not exist, so none of the driver's programs runs.
+    node.machine.set_uvm(Some(509)).unwrap();
     let mounted_at = node.path("driver");
     let roots = [
         "--driver-root",
-        "/run/nvidia/driver",
+        "/run/nvidia/absent-driver",
         "--container-driver-root",
         mounted_at.to_str().unwrap(),
     ];
@@ -232,24 +110,8 @@ async fn a_slices_cdi_spec_has_its_capabilities_the_drivers_files_and_the_hooks(
 }
 
 #[tokio::test]
-async fn without_the_toolkits_hook_libraries_lie_where_every_loader_looks() {
-    let mut node = Node::a100();
-    fs::remove_file(node.path("driver/usr/bin/nvidia-cdi-hook")).unwrap();
-
-    let spec = node.spec(&node.slice("1g.5gb", 0, 1), &[]).await;
-
-    assert_eq!(spec["containerEdits"]["hooks"], json!([]));
-    for folder in ["/usr/lib64", "/usr/lib/ARCH-linux-gnu"] {
-        for name in ["libcuda.so.1", "libcuda.so.580.65.06"] {
-            let on_host = host_path_of(&spec, &format!("{folder}/{name}"));
-            assert_eq!(on_host, Some("/node/driver/usr/lib64/libcuda.so.580.65.06"));
-        }
-    }
-}
-
-#[tokio::test]
 async fn a_whole_gpu_has_its_graphics_nodes_and_a_parent_only_its_own_node() {
-    let plain = ["/dev/nvidia1", "/dev/dri/renderD128"];
+    let plain = ["/dev/nvidia1", "/dev/dri/renderD128", "/dev/dri/by-path/pci-0000:1a:00.0-render"];
     let cases = [
         (Node::new(Spec::new().gpus(1, models::T4)), &plain[..]),
         (Node::a100(), &["/dev/nvidia1"]),
@@ -263,11 +125,9 @@ async fn a_whole_gpu_has_its_graphics_nodes_and_a_parent_only_its_own_node() {
         fs::write(node.path("driver/dev/dri/renderD128"), "").unwrap();
         symlink("../renderD128", node.path(&link)).unwrap();
 
-        let spec = node.spec(&Allocation::whole([gpu.uuid]), &["--cdi-hook=/opt/nvidia-ctk"]).await;
+        let spec = node.spec(&Allocation::whole([gpu.uuid]), &[]).await;
 
         assert_eq!(each(&spec["devices"][0]["containerEdits"]["deviceNodes"], "path"), expected);
-        assert_eq!(spec["containerEdits"]["hooks"][0]["path"], "/opt/nvidia-ctk");
-        assert_eq!(spec["containerEdits"]["hooks"][0]["args"][1], "hook");
     }
 }
 

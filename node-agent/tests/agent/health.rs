@@ -2,7 +2,7 @@
 
 use gpu_dra_agent::{Event, GpuStep, Step};
 use gpu_dra_crds::Allocation;
-use gpu_dra_nvml::{ErrorKind, EventKind};
+use gpu_dra_nvml::{ErrorKind, EventKind, Health};
 
 use crate::model::{Node, slice};
 
@@ -194,4 +194,56 @@ fn a_gpu_whose_creates_failed_is_back_within_a_minute_however_seldom_it_is_scann
     node.run(59);
 
     assert_eq!(reason(&node), None);
+}
+
+#[test]
+fn d8_a_memory_fault_lasts_while_instances_hide_its_marks_and_ends_on_evidence_of_a_repair() {
+    let faults = [
+        &[EventKind::Xid(48)][..],
+        &[EventKind::DoubleBitEcc],
+        &[EventKind::Xid(74), EventKind::Xid(95)],
+    ];
+    let endings: [fn(&mut Node); 3] = [
+        |it| it.gpus[1].was_reset = true,
+        Node::reboot,
+        |it| it.gpus[1].health.memory_unknown = false,
+    ];
+    for (faults, ending) in faults.into_iter().zip(endings) {
+        let mut node = Node::new();
+        node.gpus[1].health.memory_unknown = true;
+        faults.iter().for_each(|kind| raise(&mut node, *kind));
+        node.restart();
+        node.run(1300);
+        assert!(reasons(&node)[1].is_some(), "{faults:?}");
+
+        ending(&mut node);
+        node.run(15);
+
+        assert_eq!(reasons(&node), [None, None]);
+    }
+}
+
+#[test]
+fn d8_a_mark_that_was_seen_stays_when_its_query_stops_answering() {
+    let mut node = Node::new();
+    (node.gpus[0].health.row_remap_pending, node.gpus[1].health.recovery_needed) = (true, true);
+    node.run(15);
+
+    let unanswered = Some(gpu_dra_nvml::Error { call: "a query", kind: ErrorKind::Other(999) });
+    node.gpus[0].health = Health { memory_unknown: true, ..Health::default() };
+    node.gpus[1].health = Health { unanswered, ..Health::default() };
+    node.run(15);
+
+    assert_eq!(reasons(&node), [Some("EccError"), Some("ResetNeeded")]);
+}
+
+#[test]
+fn hidden_memory_marks_do_not_keep_a_gpu_out_after_a_fault_of_another_kind() {
+    let mut node = Node::new();
+    node.gpus[1].health.memory_unknown = true;
+    raise(&mut node, EventKind::Xid(74));
+
+    node.run(615);
+
+    assert_eq!(reasons(&node), [None, None]);
 }

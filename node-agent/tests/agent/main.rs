@@ -1,14 +1,19 @@
-//! `binary` runs the program on the simulator. The others drive the library against `model`.
+//! `binary`, `common_edits`, `hook` and `selftest` run the real `program`. The others drive the
+//! library against `model`.
 
 mod binary;
 mod claims;
+mod common_edits;
 mod compute;
 mod health;
+mod hook;
 mod layouts;
 mod messages;
 mod model;
 mod modes;
 mod ownership;
+mod program;
+mod selftest;
 mod server;
 mod sharing;
 mod v1;

@@ -70,6 +70,15 @@ const SITUATIONS: &[Situation] = &[
             |_, step| matches!(step, GpuStep::DestroyGpuInstance(_)).then_some(ErrorKind::InUse);
         release(it);
     }),
+    ("a switch that a monitor blocks", |it| {
+        it.fails = |_, step| matches!(step, GpuStep::SetMigMode(_)).then_some(ErrorKind::InUse);
+        it.observe(Event::HoldersFound { index: 1, holders: vec!["nv-hostengine, pid 7".into()] });
+        ask_for_mig(it);
+    }),
+    ("a query that fails", |it| {
+        let error = gpu_dra_nvml::Error { call: "nvmlDeviceGetBrand", kind: ErrorKind::Other(999) };
+        it.gpus[1].unanswered = vec![error];
+    }),
     ("a container that lives on", |it| {
         it.containers.insert("a".into());
         release(it);

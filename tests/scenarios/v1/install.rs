@@ -1,19 +1,24 @@
 //! The released files on Kubernetes 1.34, and on a cluster that serves neither API.
 
 use gpu_dra_e2e::{manifests, prelude::*};
+use nvml_sim::Layout;
 
 use super::convert::{run_gpu_test1_to_gpu_test4, run_gpu_test6_and_gpu_test_mps};
 use super::manifests::{a100s, run_nvidias_manifests, run_plain_requests};
 use crate::install::{
-    bare_cluster_with_release, check_uninstalled, driver_values, helm, kubectl, mount_driver,
-    only_the_agent_is_privileged, refused,
+    bare_cluster_with_release, check_uninstalled, helm, kubectl, only_the_agent_is_privileged,
+    refused,
+};
+use crate::real_driver::{
+    check_libcuda, driver_values, install_chart_on, install_driver, show_kernel,
 };
 
 const NEITHER: &str = "serves neither resource.k8s.io/v1";
 
 pub fn scenarios() -> Vec<Scenario> {
     scenarios![
-        V1Kubelets: the_charts_daemons_serve_claims_and_plain_requests_and_uninstall_leaves_nothing;
+        V1Kubelets: the_charts_daemons_serve_claims_and_plain_requests_and_uninstall_leaves_nothing,
+            the_chart_serves_nvidias_manifests_with_debians_and_red_hats_driver;
         V1DefaultGates: the_chart_and_the_plain_manifests_install_without_the_optional_features;
         NoDra: the_chart_installs_with_no_right_to_either_api_and_says_what_is_needed,
     ]
@@ -24,12 +29,15 @@ async fn the_charts_daemons_serve_claims_and_plain_requests_and_uninstall_leaves
 ) -> Result<()> {
     for node in ["n1", "n2"] {
         // For its hardware only: the agent that runs is the chart's.
-        mount_driver(&world.new_agent(node, &a100s()).await?)?;
+        let node = world.new_agent(node, &a100s().layout(Layout::GpuOperator)).await?;
+        show_kernel(&node)?;
+        install_driver(&node, Layout::GpuOperator)?;
     }
     let release = bare_cluster_with_release(world).await?;
     let (system, users) = (world.in_namespace("gpu-system"), world.with_driver_in("gpu-system"));
     kubectl(world, "label nodes n1 n2 nvidia.com/dra.kubelet-plugin=true", None).await?;
-    let install = format!("install --create-namespace --wait {} gpu-dra", driver_values());
+    let install =
+        format!("install --create-namespace --wait {} gpu-dra", driver_values(Layout::GpuOperator));
     let notes = helm(&system, &install, Some(&release.chart)).await?;
     ensure!(notes.contains("kubectl gpu doctor") && !notes.contains(NEITHER), "{notes}");
     only_the_agent_is_privileged(&system, 2).await?;
@@ -43,6 +51,7 @@ async fn the_charts_daemons_serve_claims_and_plain_requests_and_uninstall_leaves
 
     world.mig_pod("train", &["2g.10gb"]).await?;
     users.seen("train", "main").await?;
+    check_libcuda(world, "train", "main").await?;
     let refusal = refused(helm(&system, "uninstall gpu-dra", None)).await?;
     let (claim, node) = (world.claim_of("train", "c0").await?, world.bound("train").await?);
     ensure!(refusal.contains(&format!("{claim} on node {node}, used by train\n")), "{refusal}");
@@ -57,6 +66,16 @@ async fn the_charts_daemons_serve_claims_and_plain_requests_and_uninstall_leaves
     let uninstalled = async || check_uninstalled(&system, "deviceclasses,resourceslices").await;
     world.until("the installation to go", uninstalled).await?;
     world.check_clean().await
+}
+
+async fn the_chart_serves_nvidias_manifests_with_debians_and_red_hats_driver(
+    world: &World,
+) -> Result<()> {
+    let users = install_chart_on(world, &a100s()).await?;
+    if manifests::compat("manifests-v1").is_some() {
+        run_nvidias_manifests(&users).await?;
+    }
+    users.leave_nothing().await
 }
 
 async fn the_chart_and_the_plain_manifests_install_without_the_optional_features(

@@ -18,7 +18,7 @@ impl World {
     /// several.
     pub async fn new_controller(&self) -> Result<Daemon> {
         let identity = Identity { site: self.site.clone(), program: CONTROLLER, node: None };
-        self.new_daemon("controller", identity, Vec::new()).await
+        self.new_daemon("controller", identity, None).await
     }
 
     pub async fn start_controller(&self, flags: &[&str]) -> Result<Daemon> {
@@ -30,7 +30,7 @@ impl World {
     /// `kubectl-gpu` behind a proxy, to interfere with it as with a daemon. It is not running yet.
     pub async fn new_plugin(&self) -> Result<Daemon> {
         let identity = Identity { site: self.site.clone(), program: PLUGIN, node: None };
-        self.new_daemon("plugin", identity, Vec::new()).await
+        self.new_daemon("plugin", identity, None).await
     }
 
     /// Runs `kubectl gpu dashboard`, and returns it with the address that it prints.
@@ -128,8 +128,10 @@ impl World {
     async fn new_agent_on(&self, host: Arc<Host>) -> Result<Agent> {
         let identity =
             Identity { site: self.site.clone(), program: AGENT, node: Some(host.node.clone()) };
+        // The folders that the flags name are there before the agent is.
+        host.flags()?;
         let agent =
-            Agent { daemon: self.new_daemon("agent", identity, host.flags()?).await?, host };
+            Agent { daemon: self.new_daemon("agent", identity, Some(host.clone())).await?, host };
         self.shared.agents.lock().expect("not poisoned").push(agent.clone());
         Ok(agent)
     }
@@ -138,10 +140,10 @@ impl World {
         &self,
         role: &str,
         identity: Identity,
-        flags: Vec<std::ffi::OsString>,
+        host: Option<Arc<Host>>,
     ) -> Result<Daemon> {
         let daemon =
-            Daemon::new(format!("{role}-{}", serial()), identity, flags, self.proxied).await?;
+            Daemon::new(format!("{role}-{}", serial()), identity, host, self.proxied).await?;
         self.shared.daemons.lock().expect("not poisoned").push(daemon.clone());
         Ok(daemon)
     }

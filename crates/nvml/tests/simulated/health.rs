@@ -62,3 +62,19 @@ fn a_vgpu_guest_has_no_events() {
     let node = Node::new(Spec::new().gpus(1, models::GRID_A100D_20C));
     assert!(node.gpu(0).events().unwrap().is_none());
 }
+
+#[test]
+fn d8_the_marks_of_a_memory_fault_are_unknown_while_the_gpu_has_instances() {
+    let spec = Spec::new().driver("550.90.07").mig_gpus(1, models::A30).gpus(1, models::T4);
+    let node = Node::new(spec);
+    let instance = node.machine.cut(0, "1g.6gb", 0).unwrap();
+    node.machine.raise_xid(0, 48, None).unwrap();
+
+    let hidden = node.gpu(0).health().unwrap();
+    node.machine.destroy(0, instance.id).unwrap();
+    let shown = node.gpu(0).health().unwrap();
+
+    assert_eq!((hidden.is_clean(), hidden.memory_unknown), (true, true));
+    assert_eq!((shown.row_remap_pending, shown.memory_unknown), (true, false));
+    assert!(!node.gpu(1).health().unwrap().memory_unknown, "a T4 has its error count to go by");
+}

@@ -1,9 +1,11 @@
-//! The safe layer against the simulator's shared library, loaded as the driver's would be.
+//! The safe layer against the simulator's shared library, loaded as the driver's would be. `real`
+//! holds both against NVIDIA's own library.
 
 mod discovery;
 mod health;
 mod instances;
 mod modes;
+mod real;
 
 use gpu_dra_nvml::{ErrorKind, Gpu, GpuInstance, Nvml, Placement, Profile, Result};
 use nvml_sim::models::Model;

@@ -44,3 +44,15 @@ fn an_exclusive_gpu_admits_one_process_until_its_mode_is_put_back() {
     let in_mig_mode = node.gpu(1).set_compute_mode(ComputeMode::ExclusiveProcess);
     assert_eq!(refusal(in_mig_mode), ErrorKind::NotSupported);
 }
+
+#[test]
+fn d12_an_open_event_set_keeps_an_ampere_gpu_from_changing_its_mode() {
+    let node = Node::new(Spec::new().gpus(1, models::A30));
+    let events = node.gpu(0).events().unwrap();
+    assert_eq!(
+        node.gpu(0).set_mig_mode(true).unwrap(),
+        change(false, true, Some(ErrorKind::InUse))
+    );
+    drop(events);
+    assert_eq!(node.gpu(0).set_mig_mode(true).unwrap(), change(true, true, None));
+}

@@ -99,6 +99,7 @@ fn no_setting_is_ignored() {
         (gpu(json!({"strategy": "mps"})), "sharing.strategy: unknown variant `mps`"),
         (gpu(json!({"timeSlicingConfig": {"timeSlice": "Long"}})), "expected `interval`"),
         (gpu(json!({"strategy": "MPS", "mpsConfig": {"threads": 5}})), "no field \"threads\""),
+        (parameters("VfioDeviceConfig", Value::Null), "needs NVIDIA's own DRA driver"),
         (gpu(json!({"mpsConfig": {}})), "needs strategy MPS"),
         (gpu(json!({"strategy": "MPS", "timeSlicingConfig": {}})), "needs strategy TimeSlicing"),
         (parameters("MigDeviceConfig", json!({"timeSlicingConfig": {}})), "has no time slice"),

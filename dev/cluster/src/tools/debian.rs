@@ -32,14 +32,19 @@ pub(super) fn mirror() -> Option<String> {
 }
 
 pub(super) fn programs(mirror: &str, packages: &[&str], dir: &Path) -> Result<()> {
+    let root = dir.join("root");
+    unpack(mirror, "trixie main", packages, &root)?;
+    fs::rename(root.join("usr/bin"), dir.join("bin"))?;
+    Ok(fs::remove_dir_all(root)?)
+}
+
+/// `section` is a release and a component, as in `sources.list`.
+pub(super) fn unpack(mirror: &str, section: &str, packages: &[&str], dir: &Path) -> Result<()> {
     let apt = dir.join("apt");
     for folder in ["lists/partial", "cache", "no-parts", "download"] {
         fs::create_dir_all(apt.join(folder))?;
     }
-    fs::write(
-        apt.join("sources.list"),
-        format!("deb [signed-by={KEYRING}] {mirror} trixie main\n"),
-    )?;
+    fs::write(apt.join("sources.list"), format!("deb [signed-by={KEYRING}] {mirror} {section}\n"))?;
     fs::write(apt.join("status"), "")?;
     for action in [&["update", "--error-on=any"][..], &[&["download"], packages].concat()] {
         let mut command = Command::new("apt-get");
@@ -61,8 +66,7 @@ pub(super) fn programs(mirror: &str, packages: &[&str], dir: &Path) -> Result<()
     }
     for package in fs::read_dir(apt.join("download"))? {
         let package = package?.path();
-        output(Command::new("dpkg-deb").arg("--extract").arg(package).arg(apt.join("root")))?;
+        output(Command::new("dpkg-deb").arg("--extract").arg(package).arg(dir))?;
     }
-    fs::rename(apt.join("root/usr/bin"), dir.join("bin"))?;
     Ok(fs::remove_dir_all(apt)?)
 }

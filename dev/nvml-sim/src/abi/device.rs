@@ -11,13 +11,21 @@ use crate::state::State;
 
 const NVLINKS: u32 = 12;
 const NVSWITCHES: u32 = 6;
+const MEMORY_PER_PROCESS: u64 = 256 << 20;
 
 exports! {
     fn nvmlSystemGetDriverVersion(sim, version: Pointer<c_char>, capacity: u32) {
         version.put_text(&sim.node()?.driver.version, capacity)
     }
 
+    fn nvmlSystemGetCudaDriverVersion(sim, version: Pointer<i32>) {
+        version.put(sim.node()?.driver.cuda_version())
+    }
+
     fn nvmlSystemGetCudaDriverVersion_v2(sim, version: Pointer<i32>) {
+        // The real one asks libcuda.so.1, which it opens by that name alone.
+        let path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        Code::LIBRARY_NOT_FOUND.unless(std::env::split_paths(&path).any(|it| it.join("libcuda.so.1").exists()))?;
         version.put(sim.node()?.driver.cuda_version())
     }
 
@@ -55,12 +63,35 @@ exports! {
 
     fn nvmlDeviceGetPciInfo_v3(sim, device: Handle, pci: Pointer<sys::nvmlPciInfo_t>) {
         let gpu = device.read(&sim, Kind::Gpu)?;
-        pci.put(pci_info(0x1A + 8 * gpu.index as u32, gpu.model().pci_device))
+        pci.put(pci_info(gpu.pci_bus(), gpu.model().pci_device))
     }
 
     fn nvmlDeviceGetMemoryInfo(sim, device: Handle, memory: Pointer<sys::nvmlMemory_t>) {
         let total = device.read(&sim, Kind::Gpu)?.model().memory_mib << 20;
         memory.put(sys::nvmlMemory_t { total, free: total, used: 0 })
+    }
+
+    fn nvmlDeviceGetMemoryInfo_v2(sim, device: Handle, memory: Pointer<sys::nvmlMemory_v2_t>) {
+        let version = memory.get()?.version;
+        Code::INVALID_ARGUMENT.unless(version == size_of::<sys::nvmlMemory_v2_t>() as u32 | 2 << 24)?;
+        let (mebibytes, processes) = if device.is(Kind::MigDevice) {
+            let gpu = device.read(&sim, Kind::MigDevice)?;
+            let instance = device.compute_instance(&gpu)?.0;
+            // The compute instances of a GPU instance have its memory in common.
+            let on_it = gpu.processes.iter().filter(|it| it.instance.is_some_and(|ids| ids.0 == instance.id));
+            (gpu.profile_of(instance).memory_mib, on_it.count())
+        } else {
+            let gpu = device.read(&sim, Kind::Gpu)?;
+            (gpu.model().memory_mib, gpu.processes.len())
+        };
+        let (total, used) = (mebibytes << 20, processes as u64 * MEMORY_PER_PROCESS);
+        memory.put(sys::nvmlMemory_v2_t { version, total, reserved: 0, free: total.saturating_sub(used), used })
+    }
+
+    fn nvmlDeviceGetUtilizationRates(sim, device: Handle, rates: Pointer<sys::nvmlUtilization_t>) {
+        let gpu = device.read(&sim, Kind::Gpu)?;
+        Code::NOT_SUPPORTED.unless(!gpu.mig_enabled)?;
+        rates.put(sys::nvmlUtilization_t { gpu: (25 * gpu.processes.len() as u32).min(100), memory: 0 })
     }
 
     fn nvmlDeviceGetArchitecture(sim, device: Handle, architecture: Pointer<u32>) {
@@ -113,8 +144,9 @@ exports! {
         pci.put(pci_info(0xC4 + link % NVSWITCHES, 0x1AF1))
     }
 
-    fn nvmlDeviceGetTotalEccErrors(sim, device: Handle, kind: u32, _counter: u32, count: Pointer<u64>) {
+    fn nvmlDeviceGetTotalEccErrors(sim, device: Handle, kind: u32, counter: u32, count: Pointer<u64>) {
         let gpu = physical(&sim, device)?;
+        Code::NOT_SUPPORTED.unless(!gpu.mig_enabled || counter != sys::nvmlEccCounterType_enum_NVML_VOLATILE_ECC)?;
         let uncorrected = kind == sys::nvmlMemoryErrorType_enum_NVML_MEMORY_ERROR_TYPE_UNCORRECTED;
         count.put(if uncorrected { gpu.uncorrected_ecc_errors } else { 0 })
     }
@@ -124,6 +156,7 @@ exports! {
     ) {
         let gpu = physical(&sim, device)?;
         Code::NOT_SUPPORTED.unless(gpu.model().architecture >= sys::NVML_DEVICE_ARCH_AMPERE)?;
+        Code::NOT_SUPPORTED.unless(gpu.instances.is_empty())?;
         corrected.put(0)?;
         uncorrected.put(gpu.uncorrected_ecc_errors as u32)?;
         pending.put((gpu.uncorrected_ecc_errors > 0).into())?;
@@ -196,7 +229,7 @@ fn put_processes(processes: &[Process], count: &Pointer<u32>, list: &ProcessList
         let (instance, compute) = process.instance.unwrap_or((u32::MAX, u32::MAX));
         sys::nvmlProcessInfo_t {
             pid: process.pid,
-            usedGpuMemory: 1 << 28,
+            usedGpuMemory: MEMORY_PER_PROCESS,
             gpuInstanceId: instance,
             computeInstanceId: compute,
         }

@@ -73,6 +73,11 @@ exports! {
     }
 }
 
+/// Whether this process has an event set open on the GPU.
+pub fn is_subscribed(device: Handle) -> bool {
+    sets().values().flatten().any(|it| it.device.raw::<()>() == device.raw())
+}
+
 fn next_event(sim: &State, set: Set) -> Answer<Option<sys::nvmlEventData_t>> {
     for subscription in sets().get_mut(&set).ok_or(Code::INVALID_ARGUMENT)? {
         let gpu = sim.gpu(subscription.device.index())?;

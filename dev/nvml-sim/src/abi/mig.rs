@@ -23,7 +23,8 @@ exports! {
 
     fn nvmlDeviceSetMigMode(sim, device: Handle, mode: u32, activation: Pointer<u32>) {
         Code::INVALID_ARGUMENT.unless(mode <= 1 && !activation.is_null())?;
-        activation.put(super::status(device.change(&sim, Kind::Gpu, |gpu| gpu.set_mig_mode(mode == 1))?))
+        let is_subscribed = super::events::is_subscribed(device);
+        activation.put(super::status(device.change(&sim, Kind::Gpu, |gpu| gpu.set_mig_mode(mode == 1, is_subscribed))?))
     }
 
     fn nvmlDeviceGetGpuInstanceProfileInfo(

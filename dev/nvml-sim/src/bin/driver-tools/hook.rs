@@ -3,6 +3,16 @@
 use crate::Result;
 
 pub fn run(arguments: &[&str]) -> Result<()> {
+    if arguments == ["--help"] {
+        let commands = [
+            "update-ldcache",
+            "create-symlinks",
+            "enable-cuda-compat",
+            "disable-device-node-modification",
+        ];
+        println!("COMMANDS:\n   {}", commands.join("\n   "));
+        return Ok(());
+    }
     check(arguments)?;
     if !std::io::read_to_string(std::io::stdin())?.contains("\"bundle\"") {
         return Err("no container state on stdin: this must run as an OCI hook".into());

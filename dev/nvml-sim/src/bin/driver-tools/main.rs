@@ -21,11 +21,15 @@ fn main() -> ExitCode {
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
     let outcome = match arguments.as_slice() {
         [program, rest @ ..] if program.ends_with("nvidia-cdi-hook") => hook::run(rest),
+        [program, "hook", rest @ ..] if program.ends_with("nvidia-ctk") => hook::run(rest),
         [program, rest @ ..] if program.ends_with("nvidia-cuda-mps-control") => mps::control(rest),
         [program] if program.ends_with("nvidia-cuda-mps-server") => mps::server(),
+        [program, "-u", "-c=0"] if program.ends_with("nvidia-modprobe") => load_uvm(),
         [_, "compute-policy", rest @ ..] => policy::run(rest),
-        [_, "-L" | "--list-gpus"] => smi::run(),
-        _ => Err("this stand-in for nvidia-smi knows only -L and compute-policy".into()),
+        [_, "-L" | "--list-gpus"] => smi::list(),
+        [_, "mig", "-lgip"] => smi::list_profiles(),
+        [_, query, "--format=csv,noheader,nounits"] => smi::query(query),
+        _ => Err(format!("this stand-in does not know {arguments:?}").into()),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -34,6 +38,10 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn load_uvm() -> Result<()> {
+    Ok(traces::Traces::around_this_program()?.set_uvm(Some(traces::UVM_MAJOR))?)
 }
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;

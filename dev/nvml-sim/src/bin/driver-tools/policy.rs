@@ -1,4 +1,4 @@
-//! `nvidia-smi compute-policy -i UUID --set-timeslice N`, with the real program's exit codes.
+//! `nvidia-smi compute-policy`, to list time slices or to set one, with the real program's exit codes.
 
 use std::process::exit;
 
@@ -10,6 +10,9 @@ const NOT_SUPPORTED: i32 = 3;
 const NOT_FOUND: i32 = 6;
 
 pub fn run(arguments: &[&str]) -> Result<()> {
+    if arguments == ["-l"] {
+        return list();
+    }
     let Some((uuid, slice)) = parse(arguments) else {
         println!("Invalid combination of input arguments.");
         exit(INVALID_ARGUMENT);
@@ -24,6 +27,19 @@ pub fn run(arguments: &[&str]) -> Result<()> {
         exit(NOT_SUPPORTED);
     }
     Ok(traces.set_time_slice(uuid, slice)?)
+}
+
+fn list() -> Result<()> {
+    let traces = Traces::around_this_program()?;
+    println!("| GPU compute policies:               |\n| GPU     Name           Value        |");
+    let gpus = smi::uuids(&traces)?.into_iter().filter(|uuid| uuid.starts_with("GPU-"));
+    for (index, uuid) in gpus.enumerate() {
+        if let Some(slice) = traces.time_slice(&uuid)? {
+            let name = ["Default", "Short", "Medium", "Long"][slice as usize];
+            println!("| {index:3}   Timeslice       {name:14}|");
+        }
+    }
+    Ok(())
 }
 
 fn parse<'a>(arguments: &[&'a str]) -> Option<(&'a str, u32)> {

@@ -1,4 +1,4 @@
-//! `nvidia-smi -L`: the live devices whose nodes are in this container's `/dev`.
+//! What `nvidia-smi` lists. In a container that is the live devices whose nodes are in its `/dev`.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -7,7 +7,11 @@ use crate::Result;
 use crate::records::Records;
 use crate::traces::Traces;
 
-pub fn run() -> Result<()> {
+pub fn list() -> Result<()> {
+    if let Ok(traces) = Traces::around_this_program() {
+        println!("{}", visible(&listings(&Records(traces.hardware()?))?, |_| true).join("\n"));
+        return Ok(());
+    }
     let mounts = fs::read_to_string("/proc/self/mountinfo")?;
     let mounted = |library: &str| {
         let mut points = mounts.lines().filter_map(|line| line.split(' ').nth(4));
@@ -36,12 +40,55 @@ pub fn uuids(traces: &Traces) -> Result<Vec<String>> {
     Ok(listings.lines().filter_map(|line| Some(line.split('\t').nth(1)?.to_owned())).collect())
 }
 
-fn listings(records: &Records) -> Result<Vec<String>> {
-    let mut listings = Vec::new();
-    while let Some((_, record)) = records.read(listings.len() + 1)? {
-        listings.push(String::from_utf8(record)?.split('\0').next().unwrap_or_default().to_owned());
+pub fn query(argument: &str) -> Result<()> {
+    let names = argument.strip_prefix("--query-gpu=").ok_or("this stand-in queries only GPUs")?;
+    for gpu in details()? {
+        let properties = gpu.lines().next().unwrap_or_default();
+        let value = |name| {
+            let found =
+                properties.split('\t').find_map(|it| it.strip_prefix(name)?.strip_prefix('='));
+            found.ok_or(format!("Field \"{name}\" is not a valid field to query."))
+        };
+        println!(
+            "{}",
+            names.split(',').map(value).collect::<std::result::Result<Vec<_>, _>>()?.join(", ")
+        );
     }
-    Ok(listings)
+    Ok(())
+}
+
+pub fn driver_branch() -> Result<u32> {
+    let details = details()?.concat();
+    let version = details.split_once("driver_version=").and_then(|(_, rest)| rest.split_once('.'));
+    Ok(version.ok_or("the machine has no GPU")?.0.parse()?)
+}
+
+/// The first four columns of the real table.
+pub fn list_profiles() -> Result<()> {
+    println!("| GPU instance profiles:\n| GPU   Name             ID    Instances");
+    for (index, gpu) in details()?.iter().enumerate() {
+        for (name, id) in gpu.lines().skip(1).filter_map(|line| line.split_once('\t')) {
+            println!("| {index:3}  MIG {name:13} {id:>2}     -/-");
+        }
+    }
+    Ok(())
+}
+
+fn listings(records: &Records) -> Result<Vec<String>> {
+    texts(records, 0)
+}
+
+fn details() -> Result<Vec<String>> {
+    texts(&Records(Traces::around_this_program()?.hardware()?), 1)
+}
+
+/// The same part of each GPU's record.
+fn texts(records: &Records, part: usize) -> Result<Vec<String>> {
+    let mut texts = Vec::new();
+    while let Some((_, record)) = records.read(texts.len() + 1)? {
+        texts.push(String::from_utf8(record)?.split('\0').nth(part).unwrap_or_default().to_owned());
+    }
+    Ok(texts)
 }
 
 /// Whether `path:major:minor` is in `/dev`. The node is never opened: no driver stands behind it.

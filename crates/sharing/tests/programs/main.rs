@@ -1,4 +1,7 @@
-//! The host operations against the stand-ins for NVIDIA's programs. MPS mounts a tmpfs, so needs root.
+//! The host operations against the stand-ins for NVIDIA's programs. `real` has those that NVIDIA's own
+//! can take too. MPS mounts a tmpfs, so needs root.
+
+mod real;
 
 use std::fs;
 use std::io::Write;
@@ -8,12 +11,16 @@ use std::process::{Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use dev_cluster::{check_root, or_skip};
 use gpu_dra_sharing::{Device, Error, Host, Programs, Settings};
 use nvml_sim::{Machine, MpsProcess, Spec, models};
 use serde_json::{Value, json};
 
 /// A program cannot be run while another test's child still has it open for writing.
 static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+
+const CONTROL: &str = "nvidia-cuda-mps-control";
+const SERVER: &str = "nvidia-cuda-mps-server";
 
 struct Node {
     machine: Machine,
@@ -26,30 +33,27 @@ struct Node {
 impl Node {
     /// Two T4s, a P4, and an A30 in MIG mode.
     fn new() -> Self {
+        Self::with(Spec::new())
+    }
+
+    fn with(driver: Spec) -> Self {
         let turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
         let folder = tempfile::tempdir().unwrap();
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
-        let spec = Spec::new().gpus(2, models::T4).gpus(1, models::P4).mig_gpus(1, models::A30);
+        let spec = driver.gpus(2, models::T4).gpus(1, models::P4).mig_gpus(1, models::A30);
         let machine = Machine::create(folder.path().join("driver"), &spec).unwrap();
-        let program = |name| Some(machine.driver_root().join("usr/bin").join(name));
+        let program = |name| (name, machine.driver_root().join("usr/bin").join(name));
         let programs = Programs {
-            smi: program("nvidia-smi"),
-            mps_control: program("nvidia-cuda-mps-control"),
+            root: None,
+            files: ["nvidia-smi", CONTROL, SERVER].map(program).into(),
             libraries: [("libnvidia-ml.so.1".into(), machine.library())].into(),
         };
         let host = Host { process: None, folder: folder.path().join("mps") };
         Self { machine, host, programs, _folder: folder, _turn: turn }
     }
 
-    /// Without root, tells `cargo xtask test` of the skip, past the capture of the test's output.
     fn for_mps() -> Option<Self> {
-        let is_root = nix::unistd::geteuid().is_root();
-        if !is_root {
-            let test = std::thread::current().name().unwrap_or_default().to_owned();
-            let line = format!("\nskipped: {test}: MPS needs root\n");
-            std::io::stdout().write_all(line.as_bytes()).unwrap();
-        }
-        is_root.then(Self::new)
+        or_skip(check_root("MPS")).map(|()| Self::new())
     }
 
     fn uuid(&self, gpu: usize) -> String {
@@ -67,14 +71,21 @@ impl Node {
         self.machine.mps_processes().unwrap()
     }
 
+    /// What the claim's daemon answers a client in a container.
+    fn ask(&self, claim: &str, line: &str) -> String {
+        let mut client = Command::new(&self.programs.files[CONTROL]);
+        client.env("CUDA_MPS_PIPE_DIRECTORY", &self.host.mps_edits(claim).unwrap().mounts[0].0);
+        let mut client = client.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        writeln!(client.stdin.take().unwrap(), "{line}").unwrap();
+        let output = client.wait_with_output().unwrap();
+        assert!(output.status.success());
+        String::from_utf8(output.stdout).unwrap()
+    }
+
     /// As a container's first use of CUDA does.
     fn start_server(&self, claim: &str) {
         let before = self.processes().len();
-        let mut client = Command::new(self.programs.mps_control.as_ref().unwrap());
-        client.env("CUDA_MPS_PIPE_DIRECTORY", &self.host.mps_edits(claim).unwrap().mounts[0].0);
-        let mut client = client.stdin(Stdio::piped()).spawn().unwrap();
-        client.stdin.take().unwrap().write_all(b"start_server -uid 0\n").unwrap();
-        assert!(client.wait().unwrap().success());
+        self.ask(claim, "start_server -uid 0");
         let deadline = Instant::now() + Duration::from_secs(60);
         while self.processes().len() == before {
             assert!(Instant::now() < deadline, "no server started");
@@ -127,6 +138,10 @@ fn each_time_slice_is_set_on_the_claims_gpu_alone_and_put_back() {
     for (number, name) in (0..).zip(["Default", "Short", "Medium", "Long"]) {
         node.apply("a", &time_slice(name), &[&node.uuid(1)]).unwrap();
         assert_eq!(slices(), [0, number]);
+        assert_eq!(
+            format!("{:?}", node.host.time_slice(1, &node.programs).unwrap().unwrap()),
+            name
+        );
         node.host.reset_time_slice(&node.uuid(1), &node.programs).unwrap();
         assert_eq!(slices(), [0, 0]);
     }
@@ -221,9 +236,12 @@ fn a_daemon_that_cannot_start_says_why() {
     assert!(!error.unsupported && error.message.contains("GPU-gone is detected"), "{error}");
     let error = node.apply("../a", &mps(50), &[&node.uuid(0)]).unwrap_err();
     assert_eq!(error.message, "\"../a\" is not a claim's uid");
-    node.programs.mps_control = None;
-    let error = node.apply("a", &mps(50), &[&node.uuid(0)]).unwrap_err();
-    assert!(error.unsupported && error.message.contains("--driver-search-path"), "{error}");
+    for program in [SERVER, CONTROL] {
+        node.programs.files.remove(program);
+        let error = node.apply("a", &mps(50), &[&node.uuid(0)]).unwrap_err();
+        assert!(error.message.starts_with(program), "{error}");
+        assert!(error.unsupported && error.message.contains("--driver-search-path"), "{error}");
+    }
 
     node.host.stop_mps("a").unwrap();
     node.assert_nothing_is_left();
