@@ -86,8 +86,7 @@ fn compat_libraries(names: &[String], driver_version: &str) -> Vec<PathBuf> {
 /// NVIDIA's libraries make nodes for devices that the container may not open, unless this parameter
 /// says no. The agent would then take the container for a user of those devices.
 fn forbid_new_device_nodes(rootfs: &Rootfs) -> Result<()> {
-    let Some(parameters) = rootfs.read(PARAMETERS.as_ref()) else { return Ok(()) };
-    let parameters = String::from_utf8_lossy(&parameters);
+    let Some(parameters) = rootfs.read_from_proc(PARAMETERS.as_ref()) else { return Ok(()) };
     let changed = parameters.replace("ModifyDeviceFiles: 1", "ModifyDeviceFiles: 0");
     if changed == parameters {
         Ok(())

@@ -72,6 +72,6 @@ pub const NAMES: &[&str] = &[
     "v1::slices::the_server_takes_every_model_and_nothing_is_published_twice@1.34",
     "v1::trust::an_agent_is_kept_to_its_own_nodes_slices@1.34",
     "v1::trust::an_agent_reports_only_its_own_devices_and_changes_nothing_else_of_a_claim@1.34",
-    "v1::trust::the_controller_cannot_allocate_or_publish@1.34",
+    "v1::trust::the_controller_can_allocate_only_admin_access_and_cannot_publish@1.34",
     "v1::trust::the_controller_is_kept_to_its_own_classes@1.34",
 ];

@@ -2,7 +2,7 @@
 //!
 //! The scheduler needs a device of the class, and no taint on any. So a node whose GPUs are all in
 //! MIG mode, or that has a faulty one, would go without its monitor. Such an allocation takes nothing,
-//! so it needs no ledger and no finalizer.
+//! so it needs no ledger. It has no finalizer, so it is made only for a claim that goes with its pod.
 
 use gpu_dra_v1::names::{DRIVER, gpu_device, pool_name};
 use gpu_dra_v1::watches_every_gpu;
@@ -20,7 +20,7 @@ use crate::traffic::fenced;
 impl Claim {
     /// Its only request, if that is to watch every GPU and has yet to be served.
     fn request_to_watch(&self) -> Option<&str> {
-        let is_open = self.is_unallocated() && !self.deleting;
+        let is_open = self.is_unallocated() && !self.deleting && self.owning_pod.is_some();
         let is_free = self.spec.constraints.as_ref().is_none_or(Vec::is_empty);
         match self.spec.requests.as_deref()? {
             [request] if is_open && is_free && watches_every_gpu(request) => Some(&request.name),
@@ -65,12 +65,13 @@ impl Companion {
     /// Those that would suit the pod, if the scheduler could give it admin access there.
     fn unwatchable_nodes(&self, key: &Key, pod: &PodInfo, demand: &Demand) -> Vec<&str> {
         let search = Search::new(self, demand, Some((key, pod)));
+        // A GPU that is taken may be missing from the pool, as one is under the pool's former name.
         let is_unwatchable = |node: &str| {
-            let gpus =
-                || self.cache.states.get(node).into_iter().flat_map(|it| it.inventory.gpus());
-            gpus().next().is_some()
-                && (gpus().all(|gpu| gpu.mig_enabled)
-                    || gpus().any(|gpu| gpu.unavailable.is_some()))
+            let gpus = self.fleet.node(node).map_or(&[][..], |node| &node.gpus);
+            let mut reported = self.fleet.report(node).into_iter().flat_map(|it| &it.cards);
+            !gpus.is_empty()
+                && (gpus.iter().all(|gpu| gpu.facts().mig_enabled || !gpu.can_dedicate())
+                    || reported.any(|gpu| gpu.unavailable.is_some()))
         };
         let suits =
             |node: &&str| is_unwatchable(node) && search.judge([*node].into_iter(), true).is_ok();

@@ -43,6 +43,11 @@ impl Traces {
         found.ok_or_else(|| io::Error::other("this stand-in must be run from its driver root"))
     }
 
+    /// Whether the driver lies in a container's files, and so has its device nodes only there.
+    pub fn is_in_container(&self) -> bool {
+        self.0.with_file_name("usr/bin/sh").exists()
+    }
+
     pub fn hardware(&self) -> io::Result<File> {
         File::open(self.0.join("hardware"))
     }

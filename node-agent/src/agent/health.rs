@@ -50,12 +50,15 @@ impl Agent {
         let Some(scan) = gpu.scan.as_ref().filter(|_| !gpu.needs_scan) else { return };
         let Some(fault) = self.checkpoint.faults.get_mut(&scan.info.uuid) else { return };
         let is_quiet = now.elapsed >= gpu.last_fault + self.config.fault_hold;
-        // No evidence is not good health. The fault stays until its marks can be looked for.
-        let is_hidden = fault.is_in_memory() && scan.health.memory_unknown;
-        if !scan.health.is_clean() || (is_hidden && !scan.was_reset) {
+        // No evidence is not good health. Instances hide all marks of a memory error, and MIG mode
+        // alone hides the error count, which is the only mark of some.
+        let is_hidden = fault.is_in_memory()
+            && (scan.health.memory_unknown || (scan.mig_enabled == Some(true) && !fault.marked));
+        let is_repaired =
+            scan.health.unanswered.is_none() && !is_hidden && (fault.marked || is_quiet);
+        if !scan.health.is_clean() {
             fault.marked = true;
-        } else if scan.was_reset || (scan.health.unanswered.is_none() && (fault.marked || is_quiet))
-        {
+        } else if scan.was_reset || is_repaired {
             self.checkpoint.faults.remove(&scan.info.uuid);
         }
     }

@@ -1,7 +1,7 @@
 //! A container's files, reached so that no link leads out of them, even one that changes meanwhile.
 
 use std::fs::{self, File, Permissions};
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
 use pathrs::flags::OpenFlags;
+use pathrs::flags::ResolverFlags;
 use pathrs::{InodeType, Root};
 
 /// The cache of a full desktop has 200 kB.
@@ -24,16 +25,22 @@ impl Rootfs {
         Root::open(path).map(Self).with_context(|| format!("cannot open {}", path.display()))
     }
 
-    /// `None` for all but a plain file, since a pipe or a device might never answer.
+    /// `None` for all but a plain file, since a pipe or a device might never answer. A file of
+    /// `/proc` might not either, and reads as empty by its size.
     pub fn read(&self, path: &Path) -> Option<Vec<u8>> {
-        let found = self.0.resolve(path).ok().filter(|it| by_descriptor(it).is_file())?;
+        let found = self.0.resolve(path).ok()?;
+        let size = fs::metadata(by_descriptor(&found)).ok().filter(|it| it.is_file())?.len();
+        let file = File::open(by_descriptor(&found)).ok()?;
         let mut content = Vec::new();
-        File::open(by_descriptor(&found))
-            .ok()?
-            .take(LARGEST_FILE)
-            .read_to_end(&mut content)
-            .ok()?;
+        file.take(size.min(LARGEST_FILE)).read_to_end(&mut content).ok()?;
         Some(content)
+    }
+
+    /// A file of the kernel's, which has no size. No link of the image may lead to it.
+    pub fn read_from_proc(&self, path: &Path) -> Option<String> {
+        let root = self.0.as_ref().with_resolver_flags(ResolverFlags::NO_SYMLINKS);
+        let found = root.resolve(path).ok().filter(|it| by_descriptor(it).is_file())?;
+        io::read_to_string(File::open(by_descriptor(&found)).ok()?.take(LARGEST_FILE)).ok()
     }
 
     /// A folder that does not exist has none.
@@ -93,4 +100,17 @@ impl Rootfs {
 /// A path that leads to this very file, whatever has its name by now.
 fn by_descriptor(file: &impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_of_proc_is_read_only_on_purpose_and_never_through_a_link() {
+        let root = Rootfs::open("/".as_ref()).unwrap();
+        assert_eq!(root.read("/proc/version".as_ref()), Some(Vec::new()));
+        assert!(root.read_from_proc("/proc/version".as_ref()).unwrap().starts_with("Linux"));
+        assert_eq!(root.read_from_proc("/proc/self/status".as_ref()), None);
+    }
 }

@@ -78,7 +78,7 @@ fn each_way_of_failing_to_start_names_its_remedy() {
 
 #[test]
 fn with_nvidias_real_libraries_and_no_gpu_the_cause_is_the_module_and_the_missing_device() {
-    let Some(real) = or_skip(NvidiaDriver::fetch(550)) else { return };
+    let Some(real) = or_skip(NvidiaDriver::fetch_to_run_here(550)) else { return };
     let node = Node::new(Spec::new());
     let library = real.libraries.join("libnvidia-ml.so.1");
 

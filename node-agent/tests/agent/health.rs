@@ -206,7 +206,14 @@ fn d8_a_memory_fault_lasts_while_instances_hide_its_marks_and_ends_on_evidence_o
     let endings: [fn(&mut Node); 3] = [
         |it| it.gpus[1].was_reset = true,
         Node::reboot,
-        |it| it.gpus[1].health.memory_unknown = false,
+        |it| {
+            (it.gpus[1].health, it.gpus[1].mig_enabled) = (Health::default(), Some(true));
+            it.run(1300);
+            assert!(reasons(it)[1].is_some(), "MIG mode still hides the count");
+            it.gpus[1].health.row_remap_pending = true;
+            it.run(15);
+            it.gpus[1].health.row_remap_pending = false;
+        },
     ];
     for (faults, ending) in faults.into_iter().zip(endings) {
         let mut node = Node::new();

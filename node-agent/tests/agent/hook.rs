@@ -142,11 +142,14 @@ fn d5_the_loader_finds_libcuda_through_the_cache_and_every_library_of_the_image_
     fs::write(container.place("/etc/ld.so.conf"), "include /etc/ld.so.conf.d/*.conf\n/opt/image\n")
         .unwrap();
 
+    // glibc misreads its own glibc-hwcaps in the older format, and the hook writes the newer.
+    container.ldconfig(&["-X", "-c", "new"]);
+    let (cached, loaded) = (container.cached(), names.map(|it| container.loads(it)));
+    assert!(loaded.iter().all(|it| it.starts_with("/opt/image/")), "{loaded:?}");
+
     for format in ["new", "compat"] {
         let _ = fs::remove_dir_all(container.path("/etc/ld.so.conf.d"));
         container.ldconfig(&["-X", "-c", format]);
-        let (cached, loaded) = (container.cached(), names.map(|it| container.loads(it)));
-        assert!(loaded.iter().all(|it| it.starts_with("/opt/image/")), "{loaded:?}");
         assert_eq!(container.loads("libcuda.so.1"), "");
 
         for _ in 0..2 {

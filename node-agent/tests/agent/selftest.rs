@@ -140,7 +140,7 @@ fn a_device_node_whose_numbers_are_not_the_kernels_is_found() {
 
 #[test]
 fn the_real_nvidia_smi_gets_the_drivers_library_and_knows_each_property_that_we_ask_for() {
-    let Some(real) = or_skip(NvidiaDriver::fetch(550)) else { return };
+    let Some(real) = or_skip(NvidiaDriver::fetch_to_run_here(550)) else { return };
     let (node, smi) = (Node::a100(), real.root.join("usr/lib/nvidia/current/nvidia-smi"));
     let root = node.path("real");
     fs::create_dir_all(root.join("usr/bin")).unwrap();
@@ -227,7 +227,7 @@ fn settings_that_are_not_the_defaults_are_put_back_too() {
 fn it_changes_nothing_without_both_flags_or_on_a_gpu_that_is_in_use() {
     type Use = (fn(&Node), &'static str);
     let uses: [Use; 4] = [
-        (|it| drop(it.machine.start_process(0, None).unwrap()), "runs on it"),
+        (|it| _ = it.machine.start_process(0, None).unwrap(), "runs on it"),
         (
             |it| {
                 drop(

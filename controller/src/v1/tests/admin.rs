@@ -10,6 +10,9 @@ fn every_gpu() -> Value {
 fn allocated_on(mig_modes: &[bool], devices: Value, arrange: fn(&mut World)) -> Option<String> {
     let mut world = World::new(mig_modes);
     world.waiting_pod("p", devices);
+    let owner =
+        json!({"apiVersion": "v1", "kind": "Pod", "name": "p", "uid": "p", "controller": true});
+    world.put(Kind::Claim, "p", json!({"metadata": {"ownerReferences": [owner]}}));
     arrange(&mut world);
     let writes = world.calls_in(600.0).iter().filter(|call| *call == "patch p").count();
     let terms = &world.get(Kind::Claim, "p")["status"]["allocation"]["nodeSelector"];
@@ -25,9 +28,11 @@ fn it_is_allocated_only_where_the_scheduler_cannot_and_the_pod_can_run() {
         |world| world.report_gpu(0, json!({"unavailable": {"reason": "Xid", "message": "48"}}));
     assert_eq!(allocated_on(&[true, true], watch(), |_| {}), n1);
     assert_eq!(allocated_on(&[false, false], watch(), fault), n1);
+    assert_eq!(allocated_on(&[false], watch(), |world| world.tenant("gpu-0")), n1);
     assert_eq!(allocated_on(&[true, false], watch(), |_| {}), None);
 
-    let obstacles: [fn(&mut World); 4] = [
+    let obstacles: [fn(&mut World); 5] = [
+        |world| world.put(Kind::Claim, "p", json!({"metadata": {"ownerReferences": []}})),
         |world| world.put(Kind::Pod, "p", json!({"status": {"conditions": []}})),
         |world| world.put(Kind::Pod, "p", json!({"spec": {"nodeSelector": {"zone": "b"}}})),
         |world| world.put(Kind::Node, "n1", json!({"status": {"allocatable": {"pods": "0"}}})),

@@ -13,11 +13,12 @@ use nvml_sim::{KernelModule, Machine, Spec};
 fn missing_from(library: &Path) -> BTreeSet<String> {
     let words =
         include_str!("../../src/ffi.rs").split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
-    let is_type = |word: &str| ["_t", "_st"].iter().any(|it| word.ends_with(it));
+    let is_type_or_field =
+        |word: &str| word == "nvmlReturn" || ["_t", "_st"].iter().any(|it| word.ends_with(it));
     let names = words
         .filter(|it| it.strip_prefix("nvml").is_some_and(|it| it.starts_with(char::is_uppercase)));
     let functions: BTreeSet<_> = names
-        .filter(|word| !is_type(word))
+        .filter(|word| !is_type_or_field(word))
         .flat_map(|name| {
             if name.ends_with("Processes") {
                 vec![format!("{name}_v2"), format!("{name}_v3")]
@@ -59,7 +60,10 @@ fn without_the_kernel_module_the_real_library_and_the_simulator_both_say_just_th
     let simulated = Machine::create(&folder, &Spec::new()).unwrap();
     simulated.set_kernel_module(KernelModule::NotLoaded).unwrap();
     let Some(real) = or_skip(
-        [470, 535, 550].into_iter().map(NvidiaDriver::fetch).collect::<Result<Vec<_>, _>>(),
+        [470, 535, 550]
+            .into_iter()
+            .map(NvidiaDriver::fetch_to_run_here)
+            .collect::<Result<Vec<_>, _>>(),
     ) else {
         return;
     };

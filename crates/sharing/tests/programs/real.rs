@@ -25,10 +25,9 @@ impl Node {
 }
 
 fn real_drivers() -> Option<Vec<NvidiaDriver>> {
-    or_skip(
-        check_root("MPS")
-            .and_then(|()| NvidiaDriver::BRANCHES.into_iter().map(NvidiaDriver::fetch).collect()),
-    )
+    or_skip(check_root("MPS").and_then(|()| {
+        NvidiaDriver::BRANCHES.into_iter().map(NvidiaDriver::fetch_to_run_here).collect()
+    }))
 }
 
 fn on_each_daemon(test: impl Fn(&mut Node)) {

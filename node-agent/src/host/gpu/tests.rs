@@ -170,6 +170,10 @@ fn only_what_allocation_needs_can_stop_a_gpu_or_the_node() {
             node.machine.fail(Calls::to(function), Code(number)).unwrap();
 
             assert_eq!(node.stopped(), may_stop(function, Code(number)), "{function} with {name}");
+            // The last scan's thread may be the one that shuts NVML down.
+            for _ in (0..6000).take_while(|_| calls() == before) {
+                std::thread::sleep(Duration::from_millis(10));
+            }
             assert!(calls() > before, "{function} was not called");
             cases += 1;
         }

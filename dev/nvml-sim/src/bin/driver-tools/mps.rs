@@ -123,7 +123,7 @@ impl Daemon {
                 }
             }
             // A server needs the driver's device nodes, and only root's can make them itself.
-            ["start_server", "-uid", uid] if uid == "0" || Path::new("/dev/nvidiactl").exists() => {
+            ["start_server", "-uid", uid] if uid == "0" || sees_device_nodes()? => {
                 self.servers.push(process::Command::new("nvidia-cuda-mps-server").spawn()?);
                 String::new()
             }
@@ -132,6 +132,10 @@ impl Daemon {
             [unknown, ..] => format!("Unknown command \"{unknown}\"\n"),
         })
     }
+}
+
+fn sees_device_nodes() -> Result<bool> {
+    Ok(Path::new("/dev/nvidiactl").exists() || !Traces::around_this_program()?.is_in_container())
 }
 
 fn mebibytes(size: &str) -> Option<u64> {
