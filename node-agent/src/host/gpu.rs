@@ -31,7 +31,7 @@ pub fn scan_all(installation: &Installation, timeout: Duration) -> Vec<Result<Sc
     let start = |index| {
         let (sender, scan) = mpsc::channel();
         let mut gpu = GpuDriver::new(installation.nvml.clone(), index, None);
-        std::thread::spawn(move || sender.send(gpu.scan_twice()));
+        std::thread::spawn(move || _ = sender.send(gpu.scan_twice()));
         scan
     };
     let finish = |scan: mpsc::Receiver<_>| {

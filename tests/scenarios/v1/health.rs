@@ -29,9 +29,12 @@ async fn a_fault_shows_in_the_status_of_its_own_pods_until_it_is_repaired(
     let agent =
         world.new_agent("n1", &Spec::new().mig_gpus(1, models::A30).gpus(1, models::T4)).await?;
     agent.start(&["--rescan-interval=1"]).await?;
-    world.mig_pod("slice", &["2g.12gb"]).await?;
+    world.create(v1::claim("slice").mig("gpu", "2g.12gb")).await?;
     world.create(v1::claim("whole").gpu("gpu")).await?;
-    world.create(v1::pod("whole").claim("c0", "whole")).await?;
+    for name in ["slice", "whole"] {
+        // The kubelet of 1.34 looks a claim up by its name in the pod.
+        world.create(v1::pod(name).claim(name, name)).await?;
+    }
     let becomes = async |expected| {
         world.until(&format!("{expected:?}"), async || has_health(world, expected).await).await
     };
