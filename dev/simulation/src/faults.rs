@@ -195,7 +195,8 @@ impl World {
             Fault::LayoutChanged => self.change_layout(node)?,
             Fault::Xid => {
                 let uuid = self.nodes[node].gpus[gpu].uuid.clone();
-                self.tell_agent(node, Event::Fault { uuid, kind: EventKind::Xid(48) })
+                // This one ends by itself, and no admin comes to repair a GPU here.
+                self.tell_agent(node, Event::Fault { uuid, kind: EventKind::Xid(74) })
                     .then_some(())?;
             }
         }
