@@ -1,12 +1,14 @@
-//! The controller's own picture of the cluster, and its verdicts in the form that is printed.
+//! The engine's own view of the cluster, and its verdicts in the form that is printed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use futures::StreamExt;
-use gpu_dra_controller::runtime::{front_door, watch_all};
-use gpu_dra_controller::{Advisor, Change, Key, Kind, Notice, Object, Placed, Standing};
-use gpu_dra_crds::{Allocation, FrontDoor, NodeAllocationState};
+use gpu_dra_crds::{Allocation, DraApi, NodeAllocationState};
+use gpu_dra_engine::{Assignment, WorkloadStatus};
+use gpu_dra_kube::watch::{served_api, watch_all};
+use gpu_dra_kube::{Advisor, Change, Object};
+use gpu_dra_model::{Cause, Key, WorkloadId};
 use kube::{Client, Resource, ResourceExt};
 use serde::Serialize;
 
@@ -14,7 +16,7 @@ pub struct Snapshot {
     pub advisor: Advisor,
     pub states: Vec<NodeAllocationState>,
     /// The pods and claims that exist.
-    pub existing: BTreeSet<(Kind, Key)>,
+    pub existing: BTreeSet<WorkloadId>,
     /// By UUID.
     indexes: BTreeMap<String, u32>,
 }
@@ -57,20 +59,19 @@ pub struct Subject {
 
 impl Snapshot {
     pub async fn read(client: &Client) -> Result<Self> {
-        let door = front_door(client).await?;
-        let (mut snapshot, mut changes) = (Self::new(door), watch_all(client, door, None));
+        let api = served_api(client).await?;
+        let (mut snapshot, mut changes) = (Self::new(api), watch_all(client, api, None));
         while !snapshot.advisor.is_synced() {
-            let change =
-                changes.next().await.context("the watches have ended")?.map_err(|why| anyhow!(why));
+            let change = changes.next().await.context("the watches have ended")?;
             let needs = "this command reads the nodes, and the pods, claims and parameters of all namespaces";
             snapshot.observe(change.context(needs)?);
         }
         Ok(snapshot)
     }
 
-    pub fn new(door: FrontDoor) -> Self {
+    pub fn new(api: DraApi) -> Self {
         Self {
-            advisor: Advisor::new(door),
+            advisor: Advisor::new(api),
             states: Vec::new(),
             existing: BTreeSet::new(),
             indexes: BTreeMap::new(),
@@ -81,9 +82,13 @@ impl Snapshot {
         if let Change::Listed(_, objects) = &change {
             for object in objects {
                 match object {
-                    Object::Pod(pod) => self.existing.extend([(Kind::Pod, key(&**pod))]),
-                    Object::Claim(claim) => self.existing.extend([(Kind::Claim, key(&**claim))]),
-                    Object::V1Claim(claim) => self.existing.extend([(Kind::Claim, key(&**claim))]),
+                    Object::Pod(pod) => self.existing.extend([WorkloadId::Pod(key(&**pod))]),
+                    Object::Claim(claim) => {
+                        self.existing.extend([WorkloadId::Claim(key(&**claim))])
+                    }
+                    Object::V1Claim(claim) => {
+                        self.existing.extend([WorkloadId::Claim(key(&**claim))])
+                    }
                     Object::NodeState(state) => {
                         self.indexes
                             .extend(state.status.gpus().map(|gpu| (gpu.uuid.clone(), gpu.index)));
@@ -125,8 +130,9 @@ fn key(object: &impl Resource) -> Key {
 }
 
 impl Subject {
-    pub fn new(kind: Kind, key: &Key) -> Self {
-        let kind = if kind == Kind::Pod { "Pod" } else { "ResourceClaim" };
+    pub fn new(id: &WorkloadId) -> Self {
+        let key = id.key();
+        let kind = if matches!(id, WorkloadId::Pod(_)) { "Pod" } else { "ResourceClaim" };
         Self { kind, namespace: key.namespace.clone(), name: key.name.clone() }
     }
 
@@ -136,20 +142,20 @@ impl Subject {
     }
 }
 
-impl From<Standing> for Verdict {
-    fn from(standing: Standing) -> Self {
-        let placed = |result, Placed { node, devices }| {
+impl From<WorkloadStatus> for Verdict {
+    fn from(status: WorkloadStatus) -> Self {
+        let placed = |result, Assignment { node, devices }| {
             let claims =
                 devices.into_iter().map(|(name, devices)| Grant { name, devices }).collect();
             Self { result, node: Some(node), claims, ..Self::default() }
         };
-        match standing {
-            Standing::NotOurs => Self::default(),
-            Standing::Allocated(it) => placed(Outcome::Allocated, it),
-            Standing::Fits(it) => placed(Outcome::Fits, it),
-            Standing::Stuck(Notice { reason, message }) => Self {
+        match status {
+            WorkloadStatus::NotOurs => Self::default(),
+            WorkloadStatus::Allocated(it) => placed(Outcome::Allocated, it),
+            WorkloadStatus::Fits(it) => placed(Outcome::Fits, it),
+            WorkloadStatus::Stuck(Cause { reason, message }) => Self {
                 result: Outcome::DoesNotFit,
-                reason: Some(reason),
+                reason: Some(reason.name()),
                 message: Some(message),
                 ..Self::default()
             },

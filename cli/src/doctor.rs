@@ -10,7 +10,7 @@ mod scheduler;
 mod tests;
 
 use anyhow::Result;
-use gpu_dra_crds::FrontDoor;
+use gpu_dra_crds::DraApi;
 use kube::Client;
 use serde::Serialize;
 
@@ -82,13 +82,12 @@ impl Report {
     fn of(facts: &Facts) -> Self {
         let may_be_classic =
             facts.minor().is_some_and(|it| installation::CLASSIC_MINORS.contains(&it));
-        let door =
-            facts.door.clone().ok().flatten().or(may_be_classic.then_some(FrontDoor::Classic));
-        let (gates, class, slices) = match door {
-            Some(FrontDoor::Classic) => {
+        let api = facts.api.clone().ok().flatten().or(may_be_classic.then_some(DraApi::Classic));
+        let (gates, class, slices) = match api {
+            Some(DraApi::Classic) => {
                 (Some(&gates::CLASSIC[..]), Some(installation::class(facts)), None)
             }
-            Some(FrontDoor::V1) => {
+            Some(DraApi::V1) => {
                 (Some(&gates::V1[..]), Some(devices::classes(facts)), Some(devices::slices(facts)))
             }
             None => (None, None, None),
@@ -99,11 +98,11 @@ impl Report {
             ("scheduler", scheduler::check(facts)),
             ("crds", Some(installation::definitions(facts))),
             ("class", class),
-            ("controller", door.map(|_| installation::controller(facts))),
+            ("controller", api.map(|_| installation::controller(facts))),
             ("agents", Some(nodes::agents(facts))),
             ("driver", Some(nodes::driver(facts))),
             ("slices", slices),
-            ("ledgers", door.map(|_| nodes::ledgers(facts))),
+            ("ledgers", api.map(|_| nodes::ledgers(facts))),
         ];
         let checks = checks.into_iter().filter_map(|(check, findings)| Some((check, findings?)));
         let entries = checks.flat_map(|(check, findings)| {

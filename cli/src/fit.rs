@@ -1,4 +1,4 @@
-//! `kubectl gpu fit`: places the manifests' pods, one after another, in a copy of the controller's picture.
+//! `kubectl gpu fit`: places the manifests' pods, one after another, in a copy of the engine's snapshot.
 
 mod manifests;
 mod pod_spec;
@@ -6,8 +6,8 @@ mod pod_spec;
 mod tests;
 
 use anyhow::{Context, Result, ensure};
-use gpu_dra_controller::classic::Change;
-use gpu_dra_crds::{FrontDoor, Shallow};
+use gpu_dra_crds::{DraApi, Shallow};
+use gpu_dra_kube::Change;
 use kube::api::{ApiResource, DynamicObject};
 use kube::{Api, Client};
 use serde::Serialize;
@@ -49,16 +49,16 @@ struct Item {
 pub async fn run(client: Client, Options { files, output }: Options) -> Result<Answer> {
     let documents = files::read(&files)?;
     let mut snapshot = Snapshot::read(&client).await?;
-    let door = snapshot.advisor.door();
-    let manifests = Manifests::of(documents, client.default_namespace(), door)?;
-    let templates = templates(client, door).await.context("cannot list ResourceClaimTemplates")?;
+    let api = snapshot.advisor.api();
+    let manifests = Manifests::of(documents, client.default_namespace(), api)?;
+    let templates = templates(client, api).await.context("cannot list ResourceClaimTemplates")?;
     let report = Report::rehearse(manifests, templates, &mut snapshot)?;
     output.print(&report, |style| report.text(&snapshot, style))?;
     Ok(report.fits.into())
 }
 
-async fn templates(client: Client, door: FrontDoor) -> Result<Vec<Value>> {
-    let version: kube::core::GroupVersion = door.api_version().parse()?;
+async fn templates(client: Client, api: DraApi) -> Result<Vec<Value>> {
+    let version: kube::core::GroupVersion = api.api_version().parse()?;
     let kind = ApiResource::from_gvk(&version.with_kind("ResourceClaimTemplate"));
     Ok(list(&Api::<Shallow<DynamicObject>>::all_with(client, &kind))
         .await?
@@ -73,23 +73,20 @@ impl Report {
         templates: Vec<Value>,
         snapshot: &mut Snapshot,
     ) -> Result<Self> {
-        let (settings, applicants) = manifests.into_objects(templates, &snapshot.existing)?;
+        let (settings, workloads) = manifests.into_objects(templates, &snapshot.existing)?;
         settings.into_iter().for_each(|object| snapshot.advisor.observe(Change::Applied(object)));
         let mut items = Vec::new();
-        for applicant in applicants {
-            let (kind, key) = (applicant.kind, applicant.key);
-            applicant
-                .objects
+        for (id, objects) in workloads {
+            objects
                 .into_iter()
                 .for_each(|object| snapshot.advisor.observe(Change::Applied(object)));
-            let (subject, verdict) =
-                (Subject::new(kind, &key), snapshot.advisor.rehearse(kind, &key).into());
-            items.push(Item { subject, exists: snapshot.existing.contains(&(kind, key)), verdict });
+            let (subject, verdict) = (Subject::new(&id), snapshot.advisor.rehearse(&id).into());
+            items.push(Item { subject, exists: snapshot.existing.contains(&id), verdict });
         }
         ensure!(
             items.iter().any(|item| item.verdict.result != Outcome::NoGpuClaim),
             "no pod or ResourceClaim in these files asks gpu-dra for a device; a pod does so in spec.resourceClaims{}",
-            if snapshot.advisor.door() == FrontDoor::V1 {
+            if snapshot.advisor.api() == DraApi::V1 {
                 ", or with a limit such as nvidia.com/gpu"
             } else {
                 ""

@@ -12,7 +12,7 @@ mod running;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use gpu_dra_crds::FrontDoor;
+use gpu_dra_crds::DraApi;
 use gpu_dra_crds::names::DEFAULT_NAMESPACE;
 use kube::Client;
 use serde_json::Value;
@@ -43,9 +43,9 @@ struct Takeover {
 }
 
 pub async fn run(client: Client, namespace: Option<String>, options: Options) -> Result<()> {
-    let door = FrontDoor::discover(&client).await.context("cannot reach the API server")?;
+    let api = DraApi::discover(&client).await.context("cannot reach the API server")?;
     ensure!(
-        door != Some(FrontDoor::V1),
+        api != Some(DraApi::V1),
         "this cluster serves resource.k8s.io/v1, where NVIDIA's classic driver cannot run, so there is nothing to take \
          over or go back to; install gpu-dra, and bring manifests over with `kubectl gpu convert`"
     );

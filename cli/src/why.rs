@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
-use gpu_dra_controller::{Key, Kind, NodeVerdict, Standing};
+use gpu_dra_engine::{NodeVerdict, WorkloadStatus};
+use gpu_dra_model::{Key, WorkloadId};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
 use serde::Serialize;
@@ -69,10 +70,11 @@ pub async fn run(
     let scope =
         if all_namespaces { "any namespace".into() } else { format!("namespace {namespace}") };
     let Some(name) = name else {
-        let pending = snapshot.advisor.pending().into_iter().filter(|(it, _)| is_in_scope(&it.key));
-        let items = pending.map(|(it, notice)| Entry {
-            subject: Subject::new(it.kind, &it.key),
-            verdict: Standing::Stuck(notice).into(),
+        let pending =
+            snapshot.advisor.pending().into_iter().filter(|(it, _)| is_in_scope(it.key()));
+        let items = pending.map(|(it, cause)| Entry {
+            subject: Subject::new(&it),
+            verdict: WorkloadStatus::Stuck(cause).into(),
         });
         let waiting = Waiting { version: 1, items: items.collect() };
         output.print(&waiting, |_| waiting.text(&scope))?;
@@ -83,8 +85,8 @@ pub async fn run(
     let namesakes = snapshot
         .existing
         .iter()
-        .filter(|(own, key)| *own == kind && key.name == bare)
-        .map(|(_, key)| key);
+        .filter(|id| id.key().name == bare && **id == kind(id.key().clone()))
+        .map(WorkloadId::key);
     let namespaces: Vec<_> = namesakes.clone().map(|key| key.namespace.clone()).collect();
     let mut found = namesakes.filter(|key| is_in_scope(key));
     let key = match found.next() {
@@ -100,28 +102,28 @@ pub async fn run(
         some_of(&namespaces)
     );
 
+    let id = kind(key.clone());
     let report = Report {
         version: 1,
-        entry: Entry {
-            subject: Subject::new(kind, key),
-            verdict: snapshot.advisor.standing(kind, key).into(),
-        },
-        scheduler_message: if kind == Kind::Pod {
+        entry: Entry { subject: Subject::new(&id), verdict: snapshot.advisor.status(&id).into() },
+        scheduler_message: if matches!(id, WorkloadId::Pod(_)) {
             scheduler_message(client.clone(), key).await
         } else {
             None
         },
-        nodes: snapshot.advisor.by_node(kind, key).into_iter().map(OnNode::from).collect(),
+        nodes: snapshot.advisor.by_node(&id).into_iter().map(OnNode::from).collect(),
     };
     output.print(&report, |style| report.text(&snapshot, style))?;
     Ok((report.entry.verdict.result != Outcome::DoesNotFit).into())
 }
 
-fn parse(name: &str) -> Result<(Kind, &str)> {
+type ToWorkload = fn(Key) -> WorkloadId;
+
+fn parse(name: &str) -> Result<(ToWorkload, &str)> {
     let (kind, bare) = name.trim().split_once('/').unwrap_or(("pod", name.trim()));
     match kind.to_lowercase().split('.').next().unwrap_or_default() {
-        "pod" | "pods" | "po" => Ok((Kind::Pod, bare)),
-        "resourceclaim" | "resourceclaims" | "claim" => Ok((Kind::Claim, bare)),
+        "pod" | "pods" | "po" => Ok((WorkloadId::Pod, bare)),
+        "resourceclaim" | "resourceclaims" | "claim" => Ok((WorkloadId::Claim, bare)),
         _ => bail!(
             "{name:?} is neither NAME, pod/NAME nor resourceclaim/NAME; give a namespace with -n"
         ),
@@ -143,7 +145,7 @@ impl From<NodeVerdict> for OnNode {
     fn from(NodeVerdict { node, outcome, pods_to_move }: NodeVerdict) -> Self {
         let verdict = Verdict {
             node: Some(node),
-            ..outcome.map_or_else(Standing::Stuck, Standing::Fits).into()
+            ..outcome.map_or_else(WorkloadStatus::Stuck, WorkloadStatus::Fits).into()
         };
         Self { verdict, pods_to_move: pods_to_move.iter().map(Key::to_string).collect() }
     }

@@ -1,98 +1,52 @@
-//! Places GPU and MIG claims and negotiates with the scheduler.
+//! Places GPU and MIG claims and negotiates with the scheduler. This crate is the engine's I/O.
 
+mod executor;
+mod flags;
+mod lease;
+mod metrics;
+mod runtime;
 mod uninstall;
-
-use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::Context;
 use clap::Parser;
-use gpu_dra_controller::{Placement, Settings, runtime};
-use gpu_dra_crds::names::DEFAULT_NAMESPACE;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use gpu_dra_daemon::Readiness;
+use kube::Client;
+use prometheus_client::registry::Registry;
 
-const DAY: u64 = 24 * 60 * 60;
+use flags::{Command, Flags};
+use lease::Election;
+use metrics::Metrics;
+use runtime::Controller;
 
-/// Places GPU and MIG claims and negotiates with the scheduler.
-#[derive(Parser)]
-#[command(version)]
-struct Arguments {
-    #[command(subcommand)]
-    command: Option<Command>,
-
-    /// The kubeconfig to use [default: KUBECONFIG, or the pod's service account]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-
-    /// The namespace of the NodeAllocationStates and the Lease
-    #[arg(long, env = "NAMESPACE", default_value = DEFAULT_NAMESPACE)]
-    namespace: String,
-
-    /// How to choose among the places where a pod fits
-    #[arg(long, env = "PLACEMENT", value_enum, default_value = "pack")]
-    placement: Placement,
-
-    /// How long a pod waits before devices are set aside for it
-    #[arg(long, env = "STARVATION_AFTER", value_name = "SECONDS",
-          default_value_t = Settings::default().starvation_after.as_secs(),
-          value_parser = clap::value_parser!(u64).range(..=365 * DAY))]
-    starvation_after: u64,
-
-    /// How long the scheduler has to bind a pod to the node that was picked for it
-    #[arg(long, env = "BIND_TIMEOUT", value_name = "SECONDS",
-          default_value_t = Settings::default().bind_timeout.as_secs(),
-          value_parser = clap::value_parser!(u64).range(1..=DAY))]
-    bind_timeout: u64,
-
-    /// How long a GPU keeps a MIG mode that it was switched to on demand
-    #[arg(long, env = "MODE_DWELL", value_name = "SECONDS",
-          default_value_t = Settings::default().mode_dwell.as_secs(),
-          value_parser = clap::value_parser!(u64).range(1..=365 * DAY))]
-    mode_dwell: u64,
-
-    /// Work only while holding the Lease, so that several replicas can run
-    #[arg(long, env = "LEADER_ELECT", action = clap::ArgAction::Set, default_value_t = true,
-          num_args = 0..=1, default_missing_value = "true")]
-    leader_elect: bool,
-
-    #[command(flatten)]
-    daemon: gpu_dra_daemon::Flags,
-}
-
-#[derive(clap::Subcommand)]
-enum Command {
-    /// Fail, and name them, if any claims still hold devices; change nothing
-    CheckUninstall,
-}
-
-// One task takes every decision and the rest is waiting, so more threads would only cost memory.
-#[tokio::main(flavor = "current_thread")]
+// The main thread takes every decision. The Lease, the probes and the connections have the other,
+// so that they never wait for one.
+#[tokio::main(worker_threads = 1)]
 async fn main() -> anyhow::Result<()> {
-    let arguments = Arguments::parse();
-    gpu_dra_daemon::init_logging(arguments.daemon.log_format, "info,kube=error");
-    let config = load_config(arguments.kubeconfig).await.context(
+    let flags = Flags::parse();
+    gpu_dra_daemon::init_logging(flags.daemon.log_format, "info,kube=error");
+    let mut config = flags.config().await.context(
         "cannot find the cluster; set KUBECONFIG or --kubeconfig, or run in a pod with a service account",
     )?;
-    if let Some(Command::CheckUninstall) = arguments.command {
-        return uninstall::check(config.try_into()?, &arguments.namespace).await;
+    if let Some(Command::CheckUninstall) = flags.command {
+        return uninstall::check(config.try_into()?, &flags.namespace).await;
     }
     let stop = gpu_dra_daemon::stop_signal()?;
-    let options = runtime::Options {
-        http_endpoint: arguments.daemon.address().map(String::from),
-        namespace: arguments.namespace,
-        leader_elect: arguments.leader_elect,
-        settings: Settings {
-            placement: arguments.placement,
-            starvation_after: Duration::from_secs(arguments.starvation_after),
-            bind_timeout: Duration::from_secs(arguments.bind_timeout),
-            mode_dwell: Duration::from_secs(arguments.mode_dwell),
-        },
-    };
-    runtime::run(config, options, stop).await
-}
+    // The engine plans its own retries, on the state of the moment.
+    config.default_retry = false;
+    let client = Client::try_from(config).context("cannot set up a client for the API server")?;
 
-async fn load_config(path: Option<PathBuf>) -> anyhow::Result<kube::Config> {
-    let Some(path) = path else { return Ok(kube::Config::infer().await?) };
-    let kubeconfig = Kubeconfig::read_from(path)?;
-    Ok(kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?)
+    let (readiness, mut registry) = (Readiness::default(), Registry::default());
+    let metrics = Metrics::new(&mut registry);
+    if let Some(address) = flags.daemon.address() {
+        gpu_dra_daemon::serve(address, readiness.clone(), registry).await?;
+    }
+    let election = flags.leader_elect.then(|| Election::new(client.clone(), &flags.namespace));
+    let controller = Controller { client, flags, readiness, metrics };
+
+    tokio::select! { () = controller.run(election.as_ref()) => {}, () = stop => {} }
+    if let Some(election) = election {
+        election.resign().await;
+    }
+    tracing::info!("stopped");
+    Ok(())
 }

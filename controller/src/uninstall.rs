@@ -7,7 +7,7 @@ use std::fmt::Debug;
 use anyhow::{Context, Result};
 use gpu_dra_crds::classic::ResourceClaim;
 use gpu_dra_crds::names::{DRIVER, FINALIZER};
-use gpu_dra_crds::{FrontDoor, NodeAllocationState, Shallow};
+use gpu_dra_crds::{DraApi, NodeAllocationState, Shallow};
 use gpu_dra_daemon::one_line;
 use gpu_dra_v1::Granted;
 use k8s_openapi::api::resource::v1;
@@ -23,11 +23,9 @@ pub async fn check(client: Client, namespace: &str) -> Result<()> {
     each(states, |state: NodeAllocationState| lines.extend(held_on(&state)))
         .await
         .context("cannot list NodeAllocationStates")?;
-    match FrontDoor::discover(&client).await.context("cannot reach the API server")? {
-        Some(FrontDoor::Classic) => {
-            each(Api::all(client), |it| lines.extend(unreleased(&it))).await
-        }
-        Some(FrontDoor::V1) => {
+    match DraApi::discover(&client).await.context("cannot reach the API server")? {
+        Some(DraApi::Classic) => each(Api::all(client), |it| lines.extend(unreleased(&it))).await,
+        Some(DraApi::V1) => {
             each(Api::all(client), |Shallow(it)| lines.extend(allocated(&it))).await
         }
         // There can be no claims, and the agents have said what is left of earlier ones.

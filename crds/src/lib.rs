@@ -9,19 +9,18 @@ mod resource;
 
 pub mod classic;
 mod definitions;
-mod front_door;
+mod dra_api;
 mod handle;
 pub mod names;
 mod node_state;
 mod parameters;
-pub mod planning;
 mod quantity;
 mod selector;
 mod shallow;
 mod sharing;
 
 pub use definitions::{Definition, definitions};
-pub use front_door::FrontDoor;
+pub use dra_api::DraApi;
 pub use handle::{Handle, HandleError};
 pub use node_state::*;
 pub use parameters::*;

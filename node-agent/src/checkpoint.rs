@@ -5,7 +5,7 @@ mod instances;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpu_dra_crds::{Allocation, ClaimInfo, Failure, FrontDoor};
+use gpu_dra_crds::{Allocation, ClaimInfo, DraApi, Failure};
 use gpu_dra_layout::Arrangement;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -117,10 +117,10 @@ impl Checkpoint {
         !self.claims.is_empty() || !self.instances.is_empty()
     }
 
-    /// The front door that its claims came through, to go by while the API server is away.
-    pub fn front_door(&self) -> FrontDoor {
+    /// The DRA API that its claims came through, to go by while the API server is away.
+    pub fn dra_api(&self) -> DraApi {
         let is_named = self.claims.values().any(|record| !record.allocation.named.is_empty());
-        if is_named { FrontDoor::V1 } else { FrontDoor::Classic }
+        if is_named { DraApi::V1 } else { DraApi::Classic }
     }
 
     /// What still holds of a stored checkpoint. A reboot ends all instances and faults.

@@ -1,4 +1,4 @@
-//! The front door for `resource.k8s.io/v1alpha2`: its claims and handles in the agent's terms.
+//! The DRA API for `resource.k8s.io/v1alpha2`: its claims and handles in the agent's terms.
 
 use gpu_dra_crds::Handle;
 use gpu_dra_crds::classic::ResourceClaim;

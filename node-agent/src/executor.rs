@@ -2,7 +2,7 @@
 
 mod api;
 mod crash;
-mod front_door;
+mod dra_api;
 mod gpus;
 mod kubelet;
 mod metrics;
@@ -16,7 +16,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use gpu_dra_agent::{Agent, Checkpoint, Event, Now, Step};
-use gpu_dra_crds::{FrontDoor, NodeAllocationStateStatus};
+use gpu_dra_crds::{DraApi, NodeAllocationStateStatus};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{error, info, warn};
@@ -50,14 +50,14 @@ pub async fn run(options: &Options, node: &str) -> anyhow::Result<()> {
     std::mem::forget(lock);
     specs.sweep();
     let (stored, served) = (store.recover()?, api.served().await);
-    let last_door = stored.checkpoint.as_ref().map_or(FrontDoor::Classic, Checkpoint::front_door);
-    let front_door = served.unwrap_or(Some(last_door));
-    (config.front_door, api.front_door) = (front_door, front_door);
+    let last_door = stored.checkpoint.as_ref().map_or(DraApi::Classic, Checkpoint::dra_api);
+    let dra_api = served.unwrap_or(Some(last_door));
+    (config.dra_api, api.dra_api) = (dra_api, dra_api);
     if let Some(usage) = metrics.usage.clone() {
         tokio::spawn(usage.follow_pods(api.clone(), config.rescan_interval));
     }
     let agent = Agent::new(config, stored);
-    info!(node, version = env!("CARGO_PKG_VERSION"), ?front_door, "started");
+    info!(node, version = env!("CARGO_PKG_VERSION"), ?dra_api, "started");
 
     let (events, inbox) = mpsc::unbounded_channel();
     let calls = kubelet::Calls::new(events.clone(), metrics.clone());
@@ -95,7 +95,7 @@ pub async fn run(options: &Options, node: &str) -> anyhow::Result<()> {
     let is_paused = tokio::select! {
         () = work => true,
         () = allocations => false,
-        () = calls.clone().serve(options.plugin(front_door)) => false,
+        () = calls.clone().serve(options.plugin(dra_api)) => false,
         () = async { stop.await; calls.drain(DRAIN).await } => {
             info!("stopped");
             return Ok(());
@@ -109,13 +109,13 @@ pub async fn run(options: &Options, node: &str) -> anyhow::Result<()> {
     Err(restart::start_anew(is_paused))
 }
 
-/// Returns when the front door is the wrong one. Nothing is read through it before it is confirmed,
+/// Returns when the DRA API is the wrong one. Nothing is read through it before it is confirmed,
 /// since behind the other one the ledger means something else.
 async fn follow_allocations(api: api::Api, events: Events, is_confirmed: bool) {
-    if !is_confirmed && !api.confirm_front_door().await {
+    if !is_confirmed && !api.confirm_dra_api().await {
         return;
     }
-    if api.front_door == Some(FrontDoor::V1) {
+    if api.dra_api == Some(DraApi::V1) {
         let (first, claims_listed) = oneshot::channel();
         tokio::spawn(api.clone().watch_claims(events.clone(), first));
         tokio::spawn(api.clone().watch_slices(events.clone()));
@@ -123,7 +123,7 @@ async fn follow_allocations(api: api::Api, events: Events, is_confirmed: bool) {
         let _ = claims_listed.await;
     }
     tokio::spawn(api.clone().watch_node_state(events));
-    api.until_front_door_changes().await;
+    api.until_dra_api_changes().await;
 }
 
 async fn become_the_only_agent(store: &Store, metrics: &Metrics) -> anyhow::Result<std::fs::File> {

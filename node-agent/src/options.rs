@@ -7,7 +7,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Parser, Subcommand, ValueEnum};
 use gpu_dra_agent::{Config, ExistingMig};
 use gpu_dra_crds::names::{DEFAULT_NAMESPACE, DRIVER};
-use gpu_dra_crds::{Failure, FrontDoor};
+use gpu_dra_crds::{DraApi, Failure};
 use gpu_dra_kubelet::Plugin;
 
 use crate::host::{self, DriverRoot, Hooks, Installation, Specs, Store};
@@ -193,16 +193,16 @@ impl Options {
         }
     }
 
-    pub fn plugin(&self, front_door: Option<FrontDoor>) -> Plugin {
-        match front_door {
-            Some(FrontDoor::V1) => Plugin::v1(&self.kubelet_root, gpu_dra_v1::names::DRIVER),
+    pub fn plugin(&self, dra_api: Option<DraApi>) -> Plugin {
+        match dra_api {
+            Some(DraApi::V1) => Plugin::v1(&self.kubelet_root, gpu_dra_v1::names::DRIVER),
             _ => Plugin::new(&self.kubelet_root, DRIVER),
         }
     }
 
-    /// In one place behind both front doors, so that it outlasts the cluster's upgrade.
+    /// In one place behind both DRA APIs, so that it outlasts the cluster's upgrade.
     pub fn store(&self) -> Store {
-        Store::new(&self.plugin(Some(FrontDoor::Classic)).directory(), &self.cdi_root)
+        Store::new(&self.plugin(Some(DraApi::Classic)).directory(), &self.cdi_root)
     }
 
     pub fn specs(&self) -> Specs {

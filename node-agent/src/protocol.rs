@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use gpu_dra_crds::{
-    Allocation, ClaimInfo, Failure, FrontDoor, Handle, NodeAllocationState,
-    NodeAllocationStateStatus,
+    Allocation, ClaimInfo, DraApi, Failure, Handle, NodeAllocationState, NodeAllocationStateStatus,
 };
 use gpu_dra_nvml::{
     self as nvml, ComputeInstance, EventKind, GpuInfo, GpuInstance, Health, Process, Profile,
@@ -25,7 +24,7 @@ pub struct Config {
     pub boot_id: String,
     /// `None` on a cluster that serves neither API. The node then takes no claims, and keeps those
     /// of its ledger.
-    pub front_door: Option<FrontDoor>,
+    pub dra_api: Option<DraApi>,
     pub existing_mig: ExistingMig,
     /// How often each GPU and the CDI folder are read again, to find what others changed.
     pub rescan_interval: Duration,
@@ -46,7 +45,7 @@ impl Config {
         Self {
             node: node.into(),
             boot_id: boot_id.into(),
-            front_door: Some(FrontDoor::Classic),
+            dra_api: Some(DraApi::Classic),
             existing_mig: ExistingMig::default(),
             rescan_interval: Duration::from_secs(Self::RESCAN_SECONDS),
             nvml_timeout: Duration::from_secs(Self::NVML_TIMEOUT_SECONDS),

@@ -24,6 +24,7 @@ pub const CONTEXT: Kind = Kind::new(DRA, "PodSchedulingContext");
 pub const V1_CLAIM: Kind = Kind::new(V1, "ResourceClaim");
 pub const V1_TEMPLATE: Kind = Kind::new(V1, "ResourceClaimTemplate");
 pub const DEVICE_CLASS: Kind = Kind::new(V1, "DeviceClass");
+pub const TAINT_RULE: Kind = Kind::new("resource.k8s.io/v1alpha3", "DeviceTaintRule");
 pub const SLICE: Kind = Kind::new(V1, "ResourceSlice");
 pub const GPU_PARAMETERS: Kind = Kind::new(PARAMETERS, "GpuClaimParameters");
 pub const MIG_PARAMETERS: Kind = Kind::new(PARAMETERS, "MigDeviceClaimParameters");

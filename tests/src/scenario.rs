@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use dev_cluster::Gates;
 use futures::future::LocalBoxFuture;
 
 use crate::{Version, World};
@@ -23,6 +24,8 @@ pub enum Stage {
     V1Kubelets,
     /// The control plane of Kubernetes 1.34 as it comes, which is without those features.
     V1DefaultGates,
+    /// The control plane of Kubernetes 1.34 with those features and consumable capacity.
+    V1Capacity,
     /// The control plane of Kubernetes 1.33, which serves neither API.
     NoDra,
 }
@@ -32,19 +35,22 @@ pub enum Stage {
 pub(crate) struct Shape {
     pub kubelets: u8,
     pub version: Version,
-    pub default_gates: bool,
+    pub gates: Gates,
 }
 
 impl Stage {
     pub(crate) fn shapes(self) -> Vec<Shape> {
-        let shape = |kubelets, version| Shape { kubelets, version, default_gates: false };
+        let shape = |kubelets, version| Shape { kubelets, version, gates: Gates::Optional };
         match self {
             Self::ControlPlane => vec![shape(0, Version::V1_30), shape(0, Version::V1_29)],
             Self::ControlPlane130 => vec![shape(0, Version::V1_30)],
             Self::Kubelets => vec![shape(2, Version::V1_30)],
             Self::V1ControlPlane => vec![shape(0, Version::V1_34)],
             Self::V1Kubelets => vec![shape(2, Version::V1_34)],
-            Self::V1DefaultGates => vec![Shape { default_gates: true, ..shape(0, Version::V1_34) }],
+            Self::V1DefaultGates => vec![Shape { gates: Gates::Stock, ..shape(0, Version::V1_34) }],
+            Self::V1Capacity => {
+                vec![Shape { gates: Gates::WithCapacity, ..shape(0, Version::V1_34) }]
+            }
             Self::NoDra => vec![shape(0, Version::V1_33)],
         }
     }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use dev_cluster::Gates;
 use dev_cluster::{Cluster, Objects, Spec, Version, until};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -71,23 +72,23 @@ fn installed(version: Version) -> Result<Vec<Value>> {
 pub struct Site {
     pub cluster: Cluster,
     programs: PathBuf,
-    default_gates: bool,
+    gates: Gates,
 }
 
 impl Site {
     /// Starts a cluster that will run the gpu-dra programs built beside this one.
     pub async fn start(version: Version, kubelets: u8) -> Result<Self> {
-        Self::start_shaped(Shape { version, kubelets, default_gates: false }).await
+        Self::start_shaped(Shape { version, kubelets, gates: Gates::Optional }).await
     }
 
     pub(crate) async fn start_shaped(shape: Shape) -> Result<Self> {
-        let Shape { version, kubelets, default_gates } = shape;
+        let Shape { version, kubelets, gates } = shape;
         let mut programs = std::env::current_exe()?.with_file_name("");
         if programs.ends_with("deps") {
             programs.pop();
         }
-        let spec = Spec { version, kubelets, default_gates, manifests: installed(version)? };
-        Ok(Self { cluster: Cluster::start(spec).await?, programs, default_gates })
+        let spec = Spec { version, kubelets, gates, manifests: installed(version)? };
+        Ok(Self { cluster: Cluster::start(spec).await?, programs, gates })
     }
 
     /// The objects that the cluster was started with.
@@ -96,7 +97,7 @@ impl Site {
     }
 
     pub(crate) fn has_v1_features(&self) -> bool {
-        self.cluster.version().has_v1_dra() && !self.default_gates
+        self.cluster.version().has_v1_dra() && self.gates != Gates::Stock
     }
 
     pub(crate) fn api(&self) -> Api {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpu_dra_controller::Key;
+use gpu_dra_model::Key;
 use gpu_dra_planner::Want;
 
 use super::library::{Library, Source};

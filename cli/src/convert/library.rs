@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use gpu_dra_controller::{Ask, Key, Notice};
 use gpu_dra_crds::classic::{AllocationMode, ResourceClaim, ResourceClaimSpec, ResourceClass};
 use gpu_dra_crds::names::{CLASS, DRIVER, NODE_STATE_GROUP};
 use gpu_dra_crds::{
     ComputeInstanceClaimParameters, DeviceClassParameters, GpuClaimParameters,
     MigDeviceClaimParameters,
 };
+use gpu_dra_model::{Cause, Key, Parameters};
 use serde_json::{Value, json};
 
 use crate::files::Document;
@@ -25,7 +25,7 @@ pub struct Input {
 
 pub enum Role {
     Claim(Source, ResourceClaimSpec),
-    Parameters(ParametersName, Ask),
+    Parameters(ParametersName, Parameters),
     Class(ResourceClass),
     /// With their `sharable`.
     ClassParameters(bool),
@@ -46,7 +46,7 @@ pub type ParametersName = (String, Key);
 
 /// What a classic claim asks of gpu-dra.
 pub struct Wish<'a> {
-    pub ask: Ask,
+    pub ask: Parameters,
     pub class: &'a str,
     pub is_immediate: bool,
     pub object: &'a Value,
@@ -56,7 +56,7 @@ pub struct Wish<'a> {
 #[derive(Default)]
 pub struct Library<'a> {
     claims: BTreeMap<&'a Source, (&'a ResourceClaimSpec, &'a Value)>,
-    parameters: BTreeMap<&'a ParametersName, &'a Ask>,
+    parameters: BTreeMap<&'a ParametersName, &'a Parameters>,
     pub classes: BTreeMap<&'a str, &'a ResourceClass>,
     pub sharable: BTreeMap<&'a str, bool>,
     /// The claims and templates that are there, classic or not.
@@ -91,10 +91,10 @@ impl Input {
 impl Role {
     fn of(object: &Value, key: &Key) -> Result<Self> {
         let (version, kind) = (text(object, "/apiVersion"), text(object, "/kind"));
-        let parameters = |ask: Result<Ask, Notice>| {
+        let parameters = |ask: Result<Parameters, Cause>| {
             Ok(Self::Parameters(
                 (kind.into(), key.clone()),
-                ask.map_err(|notice| anyhow!(notice.message))?,
+                ask.map_err(|cause| anyhow!(cause.message))?,
             ))
         };
         let claim =
@@ -103,12 +103,12 @@ impl Role {
         match (version.split('/').next().unwrap_or_default(), kind) {
             _ if version == "resource.k8s.io/v1" => Ok(Self::Other),
             (DRIVER, "GpuClaimParameters") => {
-                parameters(Ask::gpus(&strictly::<GpuClaimParameters>(object, bare)?.spec))
+                parameters(Parameters::gpus(&strictly::<GpuClaimParameters>(object, bare)?.spec))
             }
-            (DRIVER, "MigDeviceClaimParameters") => {
-                parameters(Ask::slice(&strictly::<MigDeviceClaimParameters>(object, bare)?.spec))
-            }
-            (DRIVER, "ComputeInstanceClaimParameters") => parameters(Ask::compute_instance(
+            (DRIVER, "MigDeviceClaimParameters") => parameters(Parameters::slice(
+                &strictly::<MigDeviceClaimParameters>(object, bare)?.spec,
+            )),
+            (DRIVER, "ComputeInstanceClaimParameters") => parameters(Parameters::compute_instance(
                 &strictly::<ComputeInstanceClaimParameters>(object, bare)?.spec,
             )),
             (DRIVER, "DeviceClassParameters") => {
@@ -200,7 +200,7 @@ impl<'a> Library<'a> {
             _ => {}
         }
         let ask = match self.parameters_of(source) {
-            None => Ask::one_gpu(),
+            None => Parameters::one_gpu(),
             Some(name) => self.parameters.get(&name).copied().cloned().ok_or_else(|| {
                 format!(
                     "its {} {:?} are not in these files; add them with another -f",

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, anyhow};
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use gpu_dra_controller::Change;
-use gpu_dra_controller::runtime::{front_door, watch_all};
+use gpu_dra_kube::Change;
+use gpu_dra_kube::watch::{served_api, watch_all};
 use jiff::Timestamp;
 use kube::Client;
 use tokio::sync::watch::Sender;
@@ -29,11 +29,11 @@ impl Feed {
     /// Starts the watches and waits for their lists.
     pub async fn open(client: &Client) -> Result<Self> {
         probe(client).await?;
-        let door = front_door(client).await?;
-        let watches = watch_all(client, door, None).map(|outcome| outcome.map_err(Error::msg));
+        let api = served_api(client).await?;
+        let watches = watch_all(client, api, None);
         let silence = stream::once(silence(client.clone())).map(Err);
         let changes = stream::select(watches, silence).boxed();
-        let mut feed = Self { client: client.clone(), changes, cluster: Cluster::new(door) };
+        let mut feed = Self { client: client.clone(), changes, cluster: Cluster::new(api) };
         while !feed.cluster.is_listed() {
             feed.take_change().await?;
         }

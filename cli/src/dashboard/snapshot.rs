@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use gpu_dra_controller::{Advisor, Change, Involved, Kind, Notice, Object};
-use gpu_dra_crds::FrontDoor;
+use gpu_dra_crds::DraApi;
+use gpu_dra_kube::{Advisor, Change, Kind, Object};
+use gpu_dra_model::{Cause, WorkloadId};
 use gpu_dra_planner::Capacity;
 use jiff::Timestamp;
 use kube::api::ObjectMeta;
@@ -47,7 +48,7 @@ pub struct Pending {
     pub namespace: String,
     /// As it is shown.
     pub name: String,
-    pub notice: Notice,
+    pub cause: Cause,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -64,8 +65,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(door: FrontDoor) -> Self {
-        Self { advisor: Advisor::new(door), nodes: BTreeMap::new() }
+    pub fn new(api: DraApi) -> Self {
+        Self { advisor: Advisor::new(api), nodes: BTreeMap::new() }
     }
 
     pub fn is_listed(&self) -> bool {
@@ -153,13 +154,18 @@ impl Node {
 }
 
 impl Pending {
-    fn of((Involved { kind, key, .. }, notice): (Involved, Notice)) -> Self {
-        let name = if kind == Kind::Claim { format!("claim {key}") } else { key.to_string() };
-        Self { namespace: key.namespace, name, notice }
+    fn of((id, cause): (WorkloadId, Cause)) -> Self {
+        let key = id.key();
+        let name = if matches!(id, WorkloadId::Claim(_)) {
+            format!("claim {key}")
+        } else {
+            key.to_string()
+        };
+        Self { namespace: key.namespace.clone(), name, cause }
     }
 
     pub fn keywords(&self) -> Keywords {
-        Keywords::of([&self.name, self.notice.reason, &self.notice.message])
+        Keywords::of([&self.name, self.cause.reason.name(), &self.cause.message])
             .with("namespace", &self.namespace)
     }
 }

@@ -1,6 +1,6 @@
-use gpu_dra_controller::Notice;
-use gpu_dra_controller::classic::{Change, Kind, Object};
 use gpu_dra_crds::NodeAllocationState;
+use gpu_dra_kube::{Change, Kind, Object};
+use gpu_dra_model::Cause;
 use http::{Request, Response};
 use kube::api::ObjectMeta;
 use serde_json::{Value, json};
@@ -30,7 +30,7 @@ fn state(node: &str, claims: &[(&str, u32, u32)]) -> Object {
 }
 
 fn snapshot(states: Vec<Object>, last: &Snapshot) -> Snapshot {
-    let mut cluster = Cluster::new(gpu_dra_crds::FrontDoor::Classic);
+    let mut cluster = Cluster::new(gpu_dra_crds::DraApi::Classic);
     cluster.observe(Change::Listed(Kind::NodeState, states));
     cluster.snapshot(last)
 }
@@ -146,7 +146,7 @@ fn all_words_of_a_search_must_match_one_cell_or_what_it_is_part_of() {
 fn a_node_that_cannot_be_read_is_shown_as_unhealthy_until_it_goes() {
     let metadata = Box::new(ObjectMeta { name: Some("n".into()), ..ObjectMeta::default() });
     let broken = Object::Malformed(Kind::NodeState, metadata, "missing field".into());
-    let mut cluster = Cluster::new(gpu_dra_crds::FrontDoor::Classic);
+    let mut cluster = Cluster::new(gpu_dra_crds::DraApi::Classic);
     cluster.observe(Change::Applied(broken.clone()));
     let shown = page(&cluster.snapshot(&Snapshot::default()), "q=is:unhealthy");
     assert!(shown.contains("cannot be read: missing field"));
@@ -162,8 +162,9 @@ fn troubled(nodes: usize) -> Snapshot {
     let pod = |number: usize| Pending {
         namespace: "ml".into(),
         name: format!("ml/p{number:05}"),
-        notice: Notice {
-            reason: "Full", message: format!("{:04}{}", number / 8, "é".repeat(999))
+        cause: Cause {
+            reason: gpu_dra_planner::Obstacle::Full.into(),
+            message: format!("{:04}{}", number / 8, "é".repeat(999)),
         },
     };
     snapshot.pending = (0..nodes * 8).map(pod).collect();

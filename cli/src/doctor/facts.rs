@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use gpu_dra_crds::classic::{ResourceClaim, ResourceClass};
 use gpu_dra_crds::names::{DRIVER, LEASE};
-use gpu_dra_crds::{ClaimInfo, DeviceClassParameters, FrontDoor, NodeAllocationState, Shallow};
+use gpu_dra_crds::{ClaimInfo, DeviceClassParameters, DraApi, NodeAllocationState, Shallow};
 use gpu_dra_v1::Granted;
 use k8s_openapi::api::admissionregistration::v1::{
     ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
@@ -41,7 +41,7 @@ pub type Gates = BTreeMap<String, bool>;
 
 pub struct Facts {
     pub kubernetes: String,
-    pub door: Known<Option<FrontDoor>>,
+    pub api: Known<Option<DraApi>>,
     /// Whether [`ALPHA_API`] is served, which has DeviceTaintRules.
     pub serves_alpha: Option<bool>,
     /// All of them.
@@ -80,8 +80,8 @@ impl Facts {
             .apiserver_version()
             .await
             .context("cannot reach the API server; check --kubeconfig and --context")?;
-        let door = known("the API versions", FrontDoor::discover(client).await);
-        let is_v1 = door == Ok(Some(FrontDoor::V1));
+        let api = known("the API versions", DraApi::discover(client).await);
+        let is_v1 = api == Ok(Some(DraApi::V1));
         let states = connect::node_states(client).await.map_err(|error| format!("{error:#}"));
         let programs = [CONTROLLER, AGENT, SCHEDULER, CONTROLLER_MANAGER];
         let mut claims_for_all_slices = Vec::new();
@@ -103,7 +103,7 @@ impl Facts {
         };
         Ok(Self {
             kubernetes: version.git_version,
-            door,
+            api,
             serves_alpha,
             api_server_gates,
             kubelet_gates,

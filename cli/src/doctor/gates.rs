@@ -1,6 +1,6 @@
 //! The check of the feature gates, as far as they can be seen. No I/O.
 
-use gpu_dra_crds::FrontDoor;
+use gpu_dra_crds::DraApi;
 
 use super::facts::{ALPHA_API, API_SERVER, CONTROLLER_MANAGER, Facts, SCHEDULER};
 use super::{Finding, Findings, Verdict};
@@ -107,8 +107,7 @@ impl Gate {
 
     /// Of each component that needs it.
     fn states(&self, facts: &Facts) -> Vec<(String, Option<bool>)> {
-        let by_default =
-            facts.door == Ok(Some(FrontDoor::V1)) && facts.minor() >= Some(ON_BY_DEFAULT);
+        let by_default = facts.api == Ok(Some(DraApi::V1)) && facts.minor() >= Some(ON_BY_DEFAULT);
         let given = |setting: &dyn Fn(&str) -> Option<bool>| {
             setting(self.name).unwrap_or(by_default || setting("AllAlpha") == Some(true))
         };

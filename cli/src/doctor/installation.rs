@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use gpu_dra_crds::FrontDoor;
+use gpu_dra_crds::DraApi;
 use gpu_dra_crds::names::{CLASS, DRIVER};
 use kube::ResourceExt;
 
@@ -18,18 +18,18 @@ pub const CLASSIC_MINORS: RangeInclusive<u32> = 27..=30;
 
 pub fn api(facts: &Facts) -> Findings<'_> {
     let version = &facts.kubernetes;
-    let switched_off = |door: FrontDoor| {
-        let api = door.api_version();
+    let switched_off = |api: DraApi| {
+        let api = api.api_version();
         Verdict::Failed
             .because(format!("Kubernetes {version} does not serve {api}"))
             .remedy(format!("start kube-apiserver with --runtime-config={api}=true"))
     };
-    Ok(vec![match (facts.door.as_ref()?, facts.minor()) {
-        (Some(door), _) => {
-            Verdict::Ok.because(format!("Kubernetes {version} serves {}", door.api_version()))
+    Ok(vec![match (facts.api.as_ref()?, facts.minor()) {
+        (Some(api), _) => {
+            Verdict::Ok.because(format!("Kubernetes {version} serves {}", api.api_version()))
         }
-        (None, Some(minor)) if CLASSIC_MINORS.contains(&minor) => switched_off(FrontDoor::Classic),
-        (None, Some(34..)) => switched_off(FrontDoor::V1),
+        (None, Some(minor)) if CLASSIC_MINORS.contains(&minor) => switched_off(DraApi::Classic),
+        (None, Some(34..)) => switched_off(DraApi::V1),
         (None, _) => Verdict::Failed
             .because(format!(
                 "Kubernetes {version} has no DRA API that gpu-dra speaks, so no GPU is given out"
@@ -109,8 +109,8 @@ pub fn controller(facts: &Facts) -> Findings<'_> {
     if leaders.is_empty() {
         let unelected =
             pods.iter().find(|it| it.is_running && it.line.contains("--leader-elect=false"));
-        let loss = match facts.door {
-            Ok(Some(FrontDoor::V1)) => {
+        let loss = match facts.api {
+            Ok(Some(DraApi::V1)) => {
                 "ledgers and the classes of profiles go stale, and no wait is explained"
             }
             _ => "no claim is allocated",

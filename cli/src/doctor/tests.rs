@@ -43,7 +43,7 @@ fn healthy() -> Facts {
     let definitions = gpu_dra_crds::definitions().into_iter();
     Facts {
         kubernetes: "v1.30.3".into(),
-        door: Ok(Some(FrontDoor::Classic)),
+        api: Ok(Some(DraApi::Classic)),
         serves_alpha: Some(true),
         api_server_gates: gates.clone(),
         kubelet_gates: [("n1".into(), Some(gates))].into(),
@@ -113,8 +113,8 @@ type Case = (fn(&mut Facts), Verdict, &'static str, &'static str);
 
 #[rustfmt::skip]
 const FAULTS: &[Case] = &[
-    (|it| it.door = Ok(None), Verdict::Failed, "api", "--runtime-config=resource.k8s.io/v1alpha2=true"),
-    (|it| (it.door, it.kubernetes) = (Ok(None), "v1.32.0".into()), Verdict::Failed, "api", "1.34 or later; 1.27 to 1.30"),
+    (|it| it.api = Ok(None), Verdict::Failed, "api", "--runtime-config=resource.k8s.io/v1alpha2=true"),
+    (|it| (it.api, it.kubernetes) = (Ok(None), "v1.32.0".into()), Verdict::Failed, "api", "1.34 or later; 1.27 to 1.30"),
     (|it| it.api_server_gates = [(GATE.into(), false)].into(), Verdict::Failed, "feature-gates", "off in kube-apiserver -> restart"),
     (|it| it.daemons.as_mut().unwrap()[2].line.clear(), Verdict::Failed, "feature-gates", "off in kube-scheduler"),
     (|it| it.kubelet_gates = [("n1".into(), None)].into(), Verdict::Unknown, "feature-gates", "kubelet of n1 -> check"),
@@ -155,8 +155,7 @@ const FAULTS: &[Case] = &[
 
 /// The same node on Kubernetes 1.34, where its GPU has two positions for a slice.
 fn healthy_v1() -> Facts {
-    let mut facts =
-        Facts { kubernetes: "v1.34.3".into(), door: Ok(Some(FrontDoor::V1)), ..healthy() };
+    let mut facts = Facts { kubernetes: "v1.34.3".into(), api: Ok(Some(DraApi::V1)), ..healthy() };
     let gates = ["DRAPartitionableDevices", "DRADeviceTaints", "DRAExtendedResource"];
     facts.api_server_gates = gates.map(|gate| (gate.into(), true)).into();
     facts.kubelet_gates = [("n1".into(), Some(facts.api_server_gates.clone()))].into();
@@ -267,7 +266,7 @@ fn a_claim_endangers_the_scheduler_while_it_waits_for_all_of_a_class_of_slices()
 
 #[rustfmt::skip]
 const V1_FAULTS: &[Case] = &[
-    (|it| it.door = Ok(None), Verdict::Failed, "api", "--runtime-config=resource.k8s.io/v1=true"),
+    (|it| it.api = Ok(None), Verdict::Failed, "api", "--runtime-config=resource.k8s.io/v1=true"),
     (|it| it.serves_alpha = Some(false), Verdict::Failed, "feature-gates", "no pod at all -> start kube-apiserver with"),
     (|it| *scheduler(it) += ",DRAPartitionableDevices=false", Verdict::Failed, "feature-gates", "no slice is allocated"),
     (|it| it.api_server_gates.values_mut().for_each(|on| *on = false), Verdict::Warning, "feature-gates", "cut on demand"),

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
-use gpu_dra_controller::classic::{Kind, Object};
-use gpu_dra_controller::{Key, Pod};
 use gpu_dra_crds::classic::{ResourceClaim, ResourceClass};
 use gpu_dra_crds::names::DRIVER;
 use gpu_dra_crds::{
-    ComputeInstanceClaimParameters, DeviceClassParameters, FrontDoor, GpuClaimParameters,
+    ComputeInstanceClaimParameters, DeviceClassParameters, DraApi, GpuClaimParameters,
     MigDeviceClaimParameters,
 };
+use gpu_dra_kube::Object;
+use gpu_dra_model::{Key, Pod, WorkloadId};
 use k8s_openapi::api::resource::v1;
 use kube::Resource;
 use serde::de::DeserializeOwned;
@@ -25,7 +25,7 @@ use crate::json::{drop_nulls, items, text};
 const MAX_PODS: usize = 10_000;
 
 pub struct Manifests {
-    door: FrontDoor,
+    api: DraApi,
     /// Classes and parameters.
     settings: Vec<Object>,
     /// The specs of their claims.
@@ -35,18 +35,13 @@ pub struct Manifests {
     pods: Vec<(Key, Value)>,
 }
 
-/// A pod or a claim to be placed, and the objects that come into being with it.
-pub struct Applicant {
-    pub kind: Kind,
-    pub key: Key,
-    pub objects: Vec<Object>,
-}
+/// A workload to place, with the objects that come into being just before.
+type Arrival = (WorkloadId, Vec<Object>);
 
 impl Manifests {
-    pub fn of(documents: Vec<Document>, default_namespace: &str, door: FrontDoor) -> Result<Self> {
+    pub fn of(documents: Vec<Document>, default_namespace: &str, api: DraApi) -> Result<Self> {
         let (templates, claims) = Default::default();
-        let mut manifests =
-            Self { door, settings: Vec::new(), templates, claims, pods: Vec::new() };
+        let mut manifests = Self { api, settings: Vec::new(), templates, claims, pods: Vec::new() };
         for (number, Document { source, mut object }) in documents.into_iter().enumerate() {
             drop_nulls(&mut object);
             let field = |pointer| Some(text(&object, pointer)).filter(|it| !it.is_empty());
@@ -70,10 +65,10 @@ impl Manifests {
         // Newer than the cluster's object of that name, and than an earlier document's.
         let newest = (u64::MAX / 2 + number as u64).to_string();
         let own = |namespace: &str| json!({"namespace": namespace, "name": key.name, "resourceVersion": newest});
-        let is_v1 = self.door == FrontDoor::V1;
+        let is_v1 = self.api == DraApi::V1;
         match (version.split('/').next().unwrap_or_default(), kind) {
             (group, _)
-                if is_v1 && (group == DRIVER || version == FrontDoor::Classic.api_version()) =>
+                if is_v1 && (group == DRIVER || version == DraApi::Classic.api_version()) =>
             {
                 bail!(CONVERT)
             }
@@ -119,7 +114,7 @@ impl Manifests {
             }
             (DRIVER | "resource.k8s.io", _) => bail!("gpu-dra knows no such kind in {version}"),
             // Passing over it in silence would call a file a fit that is none.
-            _ if asks_for_devices(spec, self.door) => bail!(
+            _ if asks_for_devices(spec, self.api) => bail!(
                 "it asks for devices, and the pods of kind {kind:?} in {version:?} cannot be counted; \
                  check the spelling of both, or give them as a Pod, Deployment, StatefulSet or Job"
             ),
@@ -132,9 +127,9 @@ impl Manifests {
         Classic: Resource<DynamicType = ()> + Serialize + DeserializeOwned,
         V1: Resource<DynamicType = ()> + Serialize + DeserializeOwned,
     {
-        match self.door {
-            FrontDoor::Classic => strictly::<Classic>(object, json!({})).map(drop),
-            FrontDoor::V1 => strictly::<V1>(object, json!({})).map(drop),
+        match self.api {
+            DraApi::Classic => strictly::<Classic>(object, json!({})).map(drop),
+            DraApi::V1 => strictly::<V1>(object, json!({})).map(drop),
         }
     }
 
@@ -148,7 +143,7 @@ impl Manifests {
 
     /// A workload's pods are named `NAME#1` and so on, which no real pod can be.
     fn add_pods(&mut self, key: &Key, spec: &Value, replicas: Option<usize>) -> Result<()> {
-        let spec = pod_spec(spec, self.door)?;
+        let spec = pod_spec(spec, self.api)?;
         let Some(replicas) = replicas else {
             self.pods.retain(|(other, _)| other != key);
             self.pods.push((key.clone(), spec));
@@ -169,37 +164,36 @@ impl Manifests {
     pub fn into_objects(
         mut self,
         templates: Vec<Value>,
-        existing: &BTreeSet<(Kind, Key)>,
-    ) -> Result<(Vec<Object>, Vec<Applicant>)> {
+        existing: &BTreeSet<WorkloadId>,
+    ) -> Result<(Vec<Object>, Vec<Arrival>)> {
         for template in templates {
             let key =
                 Key::new(text(&template, "/metadata/namespace"), text(&template, "/metadata/name"));
             self.templates.entry(key).or_insert(template["spec"]["spec"].clone());
         }
-        let is_new = |kind, key: &Key| !existing.contains(&(kind, key.clone()));
-        let (mut applicants, mut named) = (Vec::new(), BTreeSet::new());
+        let is_new = |id| !existing.contains(&id);
+        let (mut workloads, mut named) = (Vec::new(), BTreeSet::new());
         for (key, spec) in &self.pods {
             let entries = items(&spec["resourceClaims"]).iter();
             named.extend(entries.map(|entry| {
-                Key::new(&key.namespace, named_by(entry, "resourceClaimName", self.door))
+                Key::new(&key.namespace, named_by(entry, "resourceClaimName", self.api))
             }));
-            let objects =
-                if is_new(Kind::Pod, key) { self.pod_with_claims(key, spec)? } else { Vec::new() };
-            applicants.push(Applicant { kind: Kind::Pod, key: key.clone(), objects });
+            let objects = if is_new(WorkloadId::Pod(key.clone())) {
+                self.pod_with_claims(key, spec)?
+            } else {
+                Vec::new()
+            };
+            workloads.push((WorkloadId::Pod(key.clone()), objects));
         }
         for (key, spec) in &self.claims {
-            if is_new(Kind::Claim, key) {
-                self.settings.push(claim(key, spec, Value::Null, self.door)?);
+            if is_new(WorkloadId::Claim(key.clone())) {
+                self.settings.push(claim(key, spec, Value::Null, self.api)?);
             }
             if !named.contains(key) {
-                applicants.push(Applicant {
-                    kind: Kind::Claim,
-                    key: key.clone(),
-                    objects: Vec::new(),
-                });
+                workloads.push((WorkloadId::Claim(key.clone()), Vec::new()));
             }
         }
-        Ok((self.settings, applicants))
+        Ok((self.settings, workloads))
     }
 
     /// A claim whose template is missing is left out, and the advisor then says so.
@@ -209,12 +203,12 @@ impl Manifests {
         let (mut objects, mut generated) = (Vec::new(), Vec::new());
         for entry in items(&spec["resourceClaims"]) {
             let template =
-                Key::new(&key.namespace, named_by(entry, "resourceClaimTemplateName", self.door));
+                Key::new(&key.namespace, named_by(entry, "resourceClaimTemplateName", self.api));
             let own = Key::new(&key.namespace, &format!("{}#{}", key.name, text(entry, "/name")));
             objects.extend(
                 self.templates
                     .get(&template)
-                    .map(|spec| claim(&own, spec, owners.clone(), self.door))
+                    .map(|spec| claim(&own, spec, owners.clone(), self.api))
                     .transpose()?,
             );
             generated.push(json!({"name": entry["name"], "resourceClaimName": own.name}));
@@ -229,13 +223,13 @@ fn metadata(kind: &str, key: &Key) -> Value {
     json!({"namespace": key.namespace, "name": key.name, "uid": format!("{kind}/{key}")})
 }
 
-fn claim(key: &Key, spec: &Value, owners: Value, door: FrontDoor) -> Result<Object> {
+fn claim(key: &Key, spec: &Value, owners: Value, api: DraApi) -> Result<Object> {
     let mut claim = json!({"metadata": metadata("claim", key), "spec": spec});
     claim["metadata"]["ownerReferences"] = owners;
     drop_nulls(&mut claim);
-    Ok(match door {
-        FrontDoor::Classic => ResourceClaim::deserialize(claim)?.into(),
-        FrontDoor::V1 => v1::ResourceClaim::deserialize(claim)?.into(),
+    Ok(match api {
+        DraApi::Classic => ResourceClaim::deserialize(claim)?.into(),
+        DraApi::V1 => v1::ResourceClaim::deserialize(claim)?.into(),
     })
 }
 

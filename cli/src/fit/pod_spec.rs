@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use gpu_dra_controller::Pod;
-use gpu_dra_crds::FrontDoor;
+use gpu_dra_crds::DraApi;
+use gpu_dra_model::Pod;
 use gpu_dra_v1::names::{GPU_RESOURCE, MIG_RESOURCE_PREFIX};
 use serde_json::{Value, json};
 
@@ -14,30 +14,30 @@ pub const CONVERT: &str = "it is written for classic DRA, and this cluster serve
                        try `kubectl gpu convert -f FILE | kubectl gpu fit -f -`";
 
 /// The claim or template that an entry of `resourceClaims` names in this field, or nothing.
-pub fn named_by<'a>(entry: &'a Value, field: &str, door: FrontDoor) -> &'a str {
-    let fields = if door == FrontDoor::Classic { &entry["source"] } else { entry };
+pub fn named_by<'a>(entry: &'a Value, field: &str, api: DraApi) -> &'a str {
+    let fields = if api == DraApi::Classic { &entry["source"] } else { entry };
     fields[field].as_str().unwrap_or_default()
 }
 
 /// Whether there is a pod's spec with claims or plain requests anywhere in it.
-pub fn asks_for_devices(value: &Value, door: FrontDoor) -> bool {
+pub fn asks_for_devices(value: &Value, api: DraApi) -> bool {
     let is_plain = |name: &String| name == GPU_RESOURCE || name.starts_with(MIG_RESOURCE_PREFIX);
     let mut limits = value["resources"]["limits"].as_object().into_iter().flatten();
     let mut inner =
         value.as_object().into_iter().flat_map(|fields| fields.values()).chain(items(value));
     value["resourceClaims"].is_array()
-        || (door == FrontDoor::V1 && limits.any(|(name, _)| is_plain(name)))
-        || inner.any(|value| asks_for_devices(value, door))
+        || (api == DraApi::V1 && limits.any(|(name, _)| is_plain(name)))
+        || inner.any(|value| asks_for_devices(value, api))
 }
 
 /// Checks a pod's claims, and fills in its requests as the API server would.
-pub fn pod_spec(given: &Value, door: FrontDoor) -> Result<Value> {
+pub fn pod_spec(given: &Value, api: DraApi) -> Result<Value> {
     ensure!(given["containers"].is_array(), "its pod has no list of containers");
     let entries = items(&given["resourceClaims"]);
     for entry in entries {
-        ensure!(door == FrontDoor::Classic || entry["source"].is_null(), CONVERT);
-        let is_given = |field| !named_by(entry, field, door).is_empty();
-        let source = if door == FrontDoor::Classic { "source." } else { "" };
+        ensure!(api == DraApi::Classic || entry["source"].is_null(), CONVERT);
+        let is_given = |field| !named_by(entry, field, api).is_empty();
+        let source = if api == DraApi::Classic { "source." } else { "" };
         ensure!(
             !text(entry, "/name").is_empty()
                 && is_given("resourceClaimName") != is_given("resourceClaimTemplateName"),

@@ -1,6 +1,6 @@
-use gpu_dra_controller::classic::{Kind, Object};
 use gpu_dra_crds::classic::ResourceClass;
 use gpu_dra_crds::{AllocatableGpu, NodeAllocationState};
+use gpu_dra_kube::{Kind, Object};
 use serde::de::DeserializeOwned;
 
 use super::*;
@@ -41,7 +41,7 @@ metadata: {name: serve}
 ";
 
 /// One node with 4 CPUs and an empty A30 in MIG mode.
-fn cluster(door: FrontDoor) -> Snapshot {
+fn cluster(api: DraApi) -> Snapshot {
     fn object<K: DeserializeOwned + Into<Object>>(value: Value) -> Vec<Object> {
         vec![serde_json::from_value::<K>(value).unwrap().into()]
     }
@@ -58,9 +58,9 @@ fn cluster(door: FrontDoor) -> Snapshot {
     let node = json!({"metadata": metadata, "status": {"conditions": ready, "allocatable": {"cpu": "4", "pods": "9"}}});
     let class =
         json!({"metadata": {"name": "gpu.nvidia.com"}, "driverName": "gpu.resource.nvidia.com"});
-    let mut snapshot = Snapshot::new(door);
+    let mut snapshot = Snapshot::new(api);
     snapshot.observe(Change::Listed(Kind::NodeState, object::<NodeAllocationState>(state)));
-    snapshot.observe(Change::Listed(Kind::Node, object::<gpu_dra_controller::Node>(node)));
+    snapshot.observe(Change::Listed(Kind::Node, object::<gpu_dra_model::Node>(node)));
     snapshot.observe(Change::Listed(Kind::Class, object::<ResourceClass>(class)));
     let classes = parse(include_bytes!("../../../manifests/device-classes.yaml")).unwrap();
     let classes =
@@ -71,17 +71,17 @@ fn cluster(door: FrontDoor) -> Snapshot {
 
 /// What is printed, or the error.
 fn fit(bytes: impl AsRef<[u8]>) -> String {
-    fit_on(FrontDoor::Classic, bytes)
+    fit_on(DraApi::Classic, bytes)
 }
 
-fn fit_on(door: FrontDoor, bytes: impl AsRef<[u8]>) -> String {
+fn fit_on(api: DraApi, bytes: impl AsRef<[u8]>) -> String {
     let attempt = || {
         let documents = parse(bytes.as_ref())?
             .into_iter()
             .map(|object| Document { source: "FILE".into(), object });
-        let mut snapshot = cluster(door);
+        let mut snapshot = cluster(api);
         let report = Report::rehearse(
-            Manifests::of(documents.collect(), "ml", door)?,
+            Manifests::of(documents.collect(), "ml", api)?,
             Vec::new(),
             &mut snapshot,
         )?;
@@ -238,7 +238,7 @@ spec:
 
 #[test]
 fn on_v1_claims_and_plain_requests_draw_on_the_same_slices() {
-    let text = fit_on(FrontDoor::V1, V1_WORKLOAD);
+    let text = fit_on(DraApi::V1, V1_WORKLOAD);
     let lines: Vec<_> = text.lines().collect();
     assert!(lines[1].contains("pod/train     n1     slice: 2g.12gb at slice "), "{text}");
     assert!(
@@ -272,7 +272,7 @@ fn on_v1_a_mistake_is_named_and_classic_manifests_are_sent_to_convert() {
             "MigDeviceClaimParameters half in FILE: it is written for classic DRA",
         ),
     ] {
-        let text = fit_on(FrontDoor::V1, V1_WORKLOAD.replace(from, to));
+        let text = fit_on(DraApi::V1, V1_WORKLOAD.replace(from, to));
         assert!(text.starts_with("error: ") && text.contains(words), "{to}: {text}");
     }
 }

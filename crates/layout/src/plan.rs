@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gpu_dra_crds::planning::{Card, Geometries};
 use gpu_dra_crds::{AllocatableGpu, NodeAllocationStateSpec, NodeAllocationStateStatus};
+use gpu_dra_model::gpu::{Geometries, ReportedGpu};
 use gpu_dra_planner::Geometry;
 
 use crate::change::Change;
@@ -37,7 +37,7 @@ impl Layouts {
             let known = self.names().map(|name| name.escape_debug().to_string()).collect();
             return Err(refuse(Vec::new(), Cause::NoSuchConfig { known }));
         };
-        let cards = Card::all(node.status, &mut Geometries::default());
+        let cards = ReportedGpu::all(node.status, &mut Geometries::default());
         let (mut plan, mut failures) = (Plan::default(), Vec::new());
         let (mut known, mut names_any) = (KnownWays::new(), false);
         for change in changes(node, &cards) {
@@ -60,12 +60,12 @@ impl Layouts {
 
 /// The plan that takes GPUs, by UUID, back to the [`GpuPlan::before`] of an earlier plan.
 pub fn restore(node: Node, before: &BTreeMap<String, Arrangement>) -> Plan {
-    let cards = Card::all(node.status, &mut Geometries::default());
+    let cards = ReportedGpu::all(node.status, &mut Geometries::default());
     let back = |change: Change| Some(change.to(before.get(&change.gpu.uuid)?.clone()));
     Plan { gpus: changes(node, &cards).filter_map(back).collect() }
 }
 
-fn changes<'a>(node: Node<'a>, cards: &'a [Card]) -> impl Iterator<Item = Change<'a>> {
+fn changes<'a>(node: Node<'a>, cards: &'a [ReportedGpu]) -> impl Iterator<Item = Change<'a>> {
     cards.iter().filter_map(move |card| {
         let gpu = node.status.gpus().find(|gpu| gpu.uuid == card.facts.uuid)?;
         Some(Change { gpu, present: Present::of(gpu, node), geometry: card.geometry.as_deref() })

@@ -1,6 +1,7 @@
 //! Refusals.
 
 use serde::Serialize;
+use strum::IntoStaticStr;
 
 use crate::limits;
 
@@ -9,7 +10,6 @@ use crate::limits;
 /// For a message to show to a pod's owner, see [`Planner::explain`](crate::Planner::explain).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
 #[serde(tag = "kind")]
-#[non_exhaustive]
 pub enum Unfit {
     #[error("{limit}")]
     LimitExceeded { request: Option<usize>, limit: Limit },
@@ -65,8 +65,9 @@ pub enum Limit {
 }
 
 /// What stops one request. A later variant is nearer to fitting, so the greatest speaks for a node or a cluster.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, thiserror::Error)]
-#[non_exhaustive]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, IntoStaticStr, thiserror::Error,
+)]
 pub enum Obstacle {
     #[error("there are no GPUs")]
     NoGpus,
@@ -118,32 +119,6 @@ impl Unfit {
             | Self::InvalidParent { request }
             | Self::Blocked { request, .. } => Some(request),
             Self::NotTogether => None,
-        }
-    }
-
-    /// A stable word for an Event's reason or a metric's label.
-    pub fn reason(&self) -> &'static str {
-        match self {
-            Self::LimitExceeded { .. } => "LimitExceeded",
-            Self::ZeroCount { .. } => "InvalidParameters",
-            Self::InvalidParent { .. } => "InvalidParent",
-            Self::NotTogether => "NotTogether",
-            Self::Blocked { obstacle, .. } => match obstacle {
-                Obstacle::NoGpus => "NoGpus",
-                Obstacle::ParentElsewhere => "ParentElsewhere",
-                Obstacle::SelectorMatchesNothing => "SelectorMatchesNothing",
-                Obstacle::TooFewGpus => "TooFewGpus",
-                Obstacle::GpusInMigMode => "GpusInMigMode",
-                Obstacle::NoMigCapableGpu => "NoMigCapableGpu",
-                Obstacle::MigDisabled => "MigDisabled",
-                Obstacle::ParentNotInMigMode => "ParentNotInMigMode",
-                Obstacle::UnknownProfile => "UnknownProfile",
-                Obstacle::GpuUnhealthy => "GpuUnhealthy",
-                Obstacle::Full => "Full",
-                Obstacle::ExistingInstances => "ExistingInstances",
-                Obstacle::Fragmented => "Fragmented",
-                Obstacle::InstanceLimit => "InstanceLimit",
-            },
         }
     }
 }

@@ -13,6 +13,7 @@ pub mod names;
 mod offer;
 mod pool;
 mod report;
+mod taint_rule;
 
 pub use abilities::{Abilities, Counters};
 pub use admin::{Watched, watches_every_gpu};
@@ -23,6 +24,7 @@ pub use health::{Health, Healths, healths};
 pub use offer::Offer;
 pub use pool::{Write, emptied_former_pool, slices, writes};
 pub use report::DeviceReport;
+pub use taint_rule::{TaintRule, TaintedDevices};
 
 fn failure(reason: &str, message: String) -> gpu_dra_crds::Failure {
     gpu_dra_crds::Failure { reason: reason.into(), message }

@@ -2,15 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-pub const DRIVER: &str = "gpu.nvidia.com";
-
-/// The DeviceClass of whole GPUs, and the extended resource that it serves.
-pub const GPU_CLASS: &str = "gpu.nvidia.com";
-pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
-
-/// The DeviceClass of all MIG slices, and what the extended resource of each profile begins with.
-pub const MIG_CLASS: &str = "mig.nvidia.com";
-pub const MIG_RESOURCE_PREFIX: &str = "nvidia.com/mig-";
+pub use gpu_dra_model::classes::*;
 
 /// On an allocated device that no other claim should get after this one. Its value is the reason.
 pub const UNAVAILABLE_TAINT: &str = "gpu.nvidia.com/unavailable";
@@ -38,16 +30,6 @@ pub fn is_pool_of(node: &str, pool: &str) -> bool {
 
 pub(crate) fn digest(node: &str) -> String {
     Sha256::digest(node).iter().map(|byte| format!("{byte:02x}")).take(16).collect()
-}
-
-/// The extended resource of a MIG profile, such as `nvidia.com/mig-1g.10gb.me`.
-pub fn resource_name(profile: &str) -> String {
-    format!("{MIG_RESOURCE_PREFIX}{}", profile.replace('+', "."))
-}
-
-/// The DeviceClass of a MIG profile, such as `1g.10gb.me.mig.nvidia.com`.
-pub fn class_name(profile: &str) -> String {
-    format!("{}.{MIG_CLASS}", profile.replace('+', "."))
 }
 
 /// The device of the GPU with this number.

@@ -6,8 +6,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpu_dra_crds::planning::{Card, Geometries, position, take};
 use gpu_dra_crds::{Allocation, Instance, InstanceState, NodeAllocationStateStatus};
+use gpu_dra_model::gpu::{Geometries, ReportedGpu, position, take};
 use gpu_dra_planner::{Budget, Gpu, Partitions};
 use k8s_openapi::api::resource::v1::{
     Counter, CounterSet, Device, DeviceAttribute, DeviceCounterConsumption, DeviceTaint,
@@ -55,9 +55,9 @@ impl Offer {
         published: impl Iterator<Item = &'a Device>,
     ) -> Vec<Board> {
         let catalog = Catalog::of(&self.status);
-        let mut cards = Card::all(&self.status, &mut Geometries::default());
+        let mut cards = ReportedGpu::all(&self.status, &mut Geometries::default());
         cards.sort_by_key(|card| (card.facts.rank(), card.facts.index));
-        let board = |card: Card| {
+        let board = |card: ReportedGpu| {
             let entries = catalog.entries().filter(|entry| entry.gpu.uuid == card.facts.uuid);
             self.board(&entries.collect::<Vec<_>>(), card, abilities)
         };
@@ -74,7 +74,7 @@ impl Offer {
         boards
     }
 
-    fn board(&self, entries: &[&Entry], card: Card, abilities: Abilities) -> Board {
+    fn board(&self, entries: &[&Entry], card: ReportedGpu, abilities: Abilities) -> Board {
         let reason = match &card.unavailable {
             Some(unavailable) => unavailable.reason.clone(),
             None if !self.status.is_ready() => "NotReady".into(),
@@ -102,7 +102,7 @@ impl Offer {
     }
 
     /// The GPU as it would be if all its claims ended now. The counters account for those.
-    fn without_claims(&self, mut card: Card, abilities: Abilities) -> Gpu {
+    fn without_claims(&self, mut card: ReportedGpu, abilities: Abilities) -> Gpu {
         let idle = |instance: Instance| {
             let state = match instance.when_idle() {
                 Some(InstanceState::Reclaimable) if abilities.counters == Counters::Nowhere => {

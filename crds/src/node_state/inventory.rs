@@ -196,6 +196,11 @@ pub struct Engines {
 }
 
 impl Instance {
+    /// Whether one compute instance fills it, so that it can serve a plain MIG claim.
+    pub fn is_undivided(&self) -> bool {
+        self.compute_instances.is_empty()
+    }
+
     /// Its state without a claim; `None` for one that goes with its claim.
     pub fn when_idle(&self) -> Option<InstanceState> {
         match self.state {

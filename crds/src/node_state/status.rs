@@ -110,6 +110,11 @@ impl NodeAllocationStateStatus {
         self.conditions.iter().find(|condition| condition.type_ == type_)
     }
 
+    /// Whether the scheduler can allocate a slice that has yet to be cut.
+    pub fn is_partitionable(&self) -> bool {
+        self.condition("Partitionable").is_none_or(|it| it.reason != "FeatureGateOff")
+    }
+
     pub fn is_ready(&self) -> bool {
         self.condition(READY).is_some_and(|ready| ready.status == "True")
     }

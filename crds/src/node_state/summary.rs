@@ -2,12 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use gpu_dra_planner::Capacity;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::NodeAllocationStateStatus;
-use crate::planning::{Card, Geometries, take};
 use crate::resource::is_default;
 
 /// The totals of this status. A GPU counts either whole or, in MIG mode, as slices, never as both.
@@ -45,33 +42,4 @@ pub struct ProfileSummary {
     pub used: u32,
     /// How many more fit now, if nothing else is asked for.
     pub available: u32,
-}
-
-impl Summary {
-    pub fn of(status: &NodeAllocationStateStatus) -> Self {
-        let cards = Card::all(status, &mut Geometries::default());
-        let mut gpus: Vec<_> = cards.iter().map(|card| card.gpu(|_| false)).collect();
-        for (uid, prepared) in &status.prepared_claims {
-            take(&mut gpus, uid, &prepared.allocation());
-        }
-        if !status.is_ready() {
-            gpus.iter_mut().for_each(|gpu| gpu.withdraw("NotReady"));
-        }
-        let capacity = Capacity::of(&gpus);
-        let profiles = capacity.profiles.into_iter().map(|(name, it)| {
-            (name, ProfileSummary { total: it.total, used: it.used, available: it.available })
-        });
-        Self {
-            gpus: gpus.len() as u32,
-            free_gpus: capacity.free_gpus,
-            used_gpus: capacity.used_gpus,
-            mig_gpus: capacity.mig_gpus,
-            unavailable_gpus: capacity.unavailable_gpus,
-            free_slices: capacity.free_slices,
-            used_slices: capacity.used_slices,
-            stranded_slices: capacity.stranded_slices,
-            claims: status.prepared_claims.len() as u32,
-            profiles: profiles.collect(),
-        }
-    }
 }

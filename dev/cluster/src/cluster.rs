@@ -30,8 +30,7 @@ pub struct Spec {
     pub version: Version,
     /// Nodes with a real kubelet, named `n1`, `n2` and so on. Any at all need root.
     pub kubelets: u8,
-    /// Leaves the optional features of `resource.k8s.io/v1` as the version has them by default.
-    pub default_gates: bool,
+    pub gates: crate::Gates,
     /// Applied before the controller-manager starts, so that its garbage collector knows their CRDs
     /// at once.
     pub manifests: Vec<Value>,
@@ -77,9 +76,9 @@ impl Cluster {
         fs::DirBuilder::new().mode(0o700).create(&dir)?;
         let reaper = Reaper::start(reaper::Job { dir: dir.clone(), cgroups: paths })?;
         fs::create_dir(dir.join("logs"))?;
-        let gates = dra_gates(spec.version, spec.default_gates);
+        let gates = dra_gates(spec.version, spec.gates);
         let host = Host {
-            control_plane: ControlPlane::prepare(programs, gates, dir.clone(), &kubelets)?,
+            control_plane: ControlPlane::prepare(programs, gates.clone(), dir.clone(), &kubelets)?,
             hub,
             reaper,
         };

@@ -22,7 +22,7 @@ const NODE_CONTROLLERS: &str = "daemonset,nodelifecycle,serviceaccount,root-ca-c
 
 pub(crate) struct ControlPlane {
     pub programs: Kubernetes,
-    pub gates: &'static str,
+    pub gates: String,
     pub dir: PathBuf,
     pub has_kubelets: bool,
     /// Where the API server is reached from its own network.
@@ -40,15 +40,27 @@ pub(crate) fn private_loopback() -> Result<Ipv4Addr> {
 }
 
 /// The flag that the kubelet and the three servers all get.
-pub(crate) fn dra_gates(version: Version, default_gates: bool) -> &'static str {
-    if version.has_classic_dra() {
-        "--feature-gates=DynamicResourceAllocation=true"
-    } else if version.has_v1_dra() && !default_gates {
-        "--feature-gates=DRAPartitionableDevices=true,DRAExtendedResource=true,DRADeviceTaints=true,\
-         ResourceHealthStatus=true"
-    } else {
-        "--feature-gates="
-    }
+pub(crate) fn dra_gates(version: Version, gates: Gates) -> String {
+    const OPTIONAL: &str = "DRAPartitionableDevices=true,DRAExtendedResource=true,DRADeviceTaints=true,\
+                            ResourceHealthStatus=true";
+    let on = match gates {
+        _ if version.has_classic_dra() => "DynamicResourceAllocation=true",
+        Gates::Optional if version.has_v1_dra() => OPTIONAL,
+        Gates::WithCapacity => &format!("{OPTIONAL},DRAConsumableCapacity=true"),
+        _ => "",
+    };
+    format!("--feature-gates={on}")
+}
+
+/// Which features of `resource.k8s.io/v1` are on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Gates {
+    /// All that gpu-dra can use.
+    #[default]
+    Optional,
+    /// Those, and `capacity` and `distinctAttribute`, with which the scheduler runs another allocator.
+    WithCapacity,
+    Stock,
 }
 
 impl ControlPlane {
@@ -56,7 +68,7 @@ impl ControlPlane {
     /// token.
     pub fn prepare(
         programs: Kubernetes,
-        gates: &'static str,
+        gates: String,
         dir: PathBuf,
         kubelets: &[(String, String)],
     ) -> Result<Self> {
@@ -174,7 +186,7 @@ impl ControlPlane {
 
     fn component(&self, name: &str) -> Command {
         let mut command = Command::new(self.programs.bin.join(name));
-        command.arg(self.gates);
+        command.arg(&self.gates);
         command
     }
 

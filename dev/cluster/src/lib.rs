@@ -26,6 +26,7 @@ pub mod tools;
 mod wait;
 
 pub use cluster::{Cluster, Spec};
+pub use control_plane::Gates;
 pub use endpoint::{Endpoint, write_kubeconfig};
 pub use helper::run_helper_if_asked;
 pub use images::{WORKLOAD_IMAGE, build_sample_image};

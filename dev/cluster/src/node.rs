@@ -28,7 +28,7 @@ use crate::{Endpoint, Kind, Objects, Process, Unavailable, until};
 #[derive(Clone)]
 pub(crate) struct Shared {
     pub programs: Kubernetes,
-    pub gates: &'static str,
+    pub gates: String,
     pub runtime: ContainerRuntime,
     pub images: PathBuf,
     pub hub: Network,

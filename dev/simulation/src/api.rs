@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpu_dra_controller::classic::{Call, Change, Kind, Object, Reply, Target, Verb};
 use gpu_dra_crds::classic::{PodSchedulingContext, ResourceClaim};
 use gpu_dra_crds::{NodeAllocationState, NodeAllocationStateStatus};
+use gpu_dra_engine::Target;
+use gpu_dra_kube::{Call, Change, Kind, Object, Reply, Verb};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -75,7 +76,7 @@ impl From<Pod> for Object {
             "resourceClaims": pod.claims.iter().map(entry).collect::<Vec<_>>(),
             "topologySpreadConstraints": vec![json!({}); pod.has_wishes.into()],
         });
-        gpu_dra_controller::Pod { metadata: pod.metadata, spec: parse(spec), ..Default::default() }
+        gpu_dra_model::Pod { metadata: pod.metadata, spec: parse(spec), ..Default::default() }
             .into()
     }
 }
@@ -188,10 +189,8 @@ impl Api {
     pub fn serve(&mut self, Call { target, verb }: &Call) -> Reply {
         match target {
             Target::Event(_) => Reply::Done,
-            Target::V1Claim(_) | Target::DeviceClass(_) => {
-                Reply::Refused("classic DRA has no such object".into())
-            }
-            Target::Parameters(kind, key) => self.patch_parameters(*kind, &key.name, verb),
+            Target::Class(_) => Reply::Refused("classic DRA has no such object".into()),
+            Target::Parameters(kind, key) => self.patch_parameters((*kind).into(), &key.name, verb),
             Target::Claim(claim) => {
                 self.patch(&claim.name, verb, |api, mut claim: ResourceClaim, patch| {
                     let old = claim.clone();

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use gpu_dra_controller::classic::{Allocator, Call, Change, Kind, Reply, Target};
+use gpu_dra_engine::Target;
+use gpu_dra_kube::{Allocator, Call, Change, Kind, Reply};
 
 use crate::describe;
 use crate::promises::{Promise, Verdict};
@@ -27,13 +28,13 @@ impl World {
     pub fn start_controller(&mut self) {
         let id = self.clock.serial();
         note!(self, "controller {id} starts");
-        let allocator = Allocator::new(self.settings.clone());
+        let allocator = Allocator::new(gpu_dra_crds::DraApi::Classic, self.settings.clone());
         let watches = BTreeMap::new();
         self.controllers.insert(
             id,
             Controller { allocator, frozen_until: Duration::ZERO, watches, alarm: None },
         );
-        for kind in Kind::ALL {
+        for &kind in Kind::of(gpu_dra_crds::DraApi::Classic) {
             self.clock.soon(move |world| {
                 world.relist(id, kind);
                 Ok(())

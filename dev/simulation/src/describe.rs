@@ -1,24 +1,25 @@
 //! One line of the trace for each message and step.
 
 use gpu_dra_agent::{Event, GpuResult, GpuStep, Step};
-use gpu_dra_controller::classic::{Call, Change, Object, Reply, Target, Verb};
+use gpu_dra_engine::Target;
+use gpu_dra_kube::{Call, Change, Object, Reply, Verb};
 
 pub(crate) fn call(Call { target, verb }: &Call) -> String {
     let target = match target {
-        Target::Claim(claim) | Target::V1Claim(claim) => format!("claim {}", claim.uid),
+        Target::Claim(claim) => format!("claim {}", claim.uid),
         Target::Context(key) => format!("context {}", key.name),
-        Target::DeviceClass(name) => format!("class {name}"),
+        Target::Class(name) => format!("class {name}"),
         Target::NodeState(node) => format!("ledger {node}"),
         Target::Parameters(_, key) => format!("parameters {}", key.name),
         Target::Pod(key) => format!("pod {}", key.name),
-        Target::Event(involved) => involved.key.name.clone(),
+        Target::Event(involved) => involved.id.key().name.clone(),
     };
     match verb {
         Verb::Get => format!("get {target}"),
         Verb::Patch(patch) | Verb::PatchStatus(patch) => format!("patch {target} {patch}"),
         Verb::Create(object) => format!("create {target} {object}"),
         Verb::Delete(_) => format!("delete {target}"),
-        Verb::Warn(notice) => format!("warn {target} {}: {}", notice.reason, notice.message),
+        Verb::Warn(cause) => format!("warn {target} {}: {}", cause.reason.name(), cause.message),
     }
 }
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use gpu_dra_agent::Event;
-use gpu_dra_controller::classic::Kind;
 use gpu_dra_crds::NodeAllocationState;
+use gpu_dra_kube::Kind;
 use gpu_dra_nvml::EventKind;
 
 use crate::clock::Clock;

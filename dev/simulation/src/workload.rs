@@ -1,8 +1,8 @@
 //! What users ask for. Every pod would fit on any node, were it empty.
 
-use gpu_dra_controller::classic::{Kind, Object};
 use gpu_dra_crds::classic::{AllocationMode, ParametersRef, ResourceClaim, ResourceClaimSpec};
 use gpu_dra_crds::names::{CLASS, DRIVER};
+use gpu_dra_kube::{Kind, Object};
 use serde_json::{Value, json};
 
 use crate::api::{self, NAMESPACE, Pod, parse};

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpu_dra_agent::ExistingMig;
-use gpu_dra_controller::classic::{Change, Kind, Object};
-use gpu_dra_controller::{Placement, Settings};
 use gpu_dra_crds::Allocation;
+use gpu_dra_engine::{Settings, Strategy};
+use gpu_dra_kube::{Change, Kind, Object};
 use nvml_sim::models::{A30, Model, T4};
 
 use crate::agents::Node;
@@ -70,14 +70,15 @@ impl World {
             nodes: names.iter().map(node).collect(),
             settings: Settings {
                 placement: clock.pick(&[
-                    Placement::Pack,
-                    Placement::Pack,
-                    Placement::Spread,
-                    Placement::Scheduler,
+                    Strategy::Pack,
+                    Strategy::Pack,
+                    Strategy::Spread,
+                    Strategy::Scheduler,
                 ]),
                 starvation_after: Duration::from_secs(clock.pick(&[5, 60])),
                 bind_timeout: Duration::from_secs(clock.pick(&[5, 30])),
                 mode_dwell: Duration::from_secs(clock.pick(&[5, 60])),
+                ..Settings::default()
             },
             existing_mig: clock.pick(&[
                 ExistingMig::Keep,

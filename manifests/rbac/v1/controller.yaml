@@ -4,7 +4,7 @@ metadata:
   name: gpu-dra-controller-v1
 rules:
   - apiGroups: [resource.k8s.io]
-    resources: [resourceclaims]
+    resources: [resourceclaims, devicetaintrules]
     verbs: [list, watch]
   # Admin access, where the scheduler cannot allocate it. manifests/admission/v1 keeps it to that.
   # Kubernetes asks for the binding from 1.36.

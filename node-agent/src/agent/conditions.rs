@@ -1,7 +1,7 @@
 //! The status's conditions: whether the node takes claims, and what on it needs someone's eye.
 
 use gpu_dra_crds::names::READY;
-use gpu_dra_crds::{Condition, Failure, FrontDoor, NodeAllocationStateStatus};
+use gpu_dra_crds::{Condition, DraApi, Failure, NodeAllocationStateStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::Agent;
@@ -61,7 +61,7 @@ impl Agent {
     fn why_not_ready(&self) -> Option<Failure> {
         let unwritable = self.journal.error().or(self.specs.listing_error());
         match &self.driver.outcome {
-            _ if self.config.front_door.is_none() => Some(failure("NoDraApi", FrontDoor::NEITHER)),
+            _ if self.config.dra_api.is_none() => Some(failure("NoDraApi", DraApi::NEITHER)),
             None => Some(failure("Starting", "the agent is loading NVML")),
             Some(Err(failure)) => Some(failure.clone()),
             Some(Ok(_)) => {

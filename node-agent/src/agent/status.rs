@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use gpu_dra_crds::{
     AllocatableDevice, AllocatableGpu, AllocatableProfile, ClaimInfo, Devices, Engines, Failure,
-    NodeAllocationStateStatus, PreparedClaim, PreparedSlice, Slice, Summary, Unavailable,
+    NodeAllocationStateStatus, PreparedClaim, PreparedSlice, Slice, Unavailable,
 };
+use gpu_dra_model::gpu::summary;
 use gpu_dra_nvml::{self as nvml, Profile, nvlink_groups, pci_address};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
@@ -23,7 +24,7 @@ impl Agent {
         status.summary = previous.and_then(|previous| previous.summary.clone());
         // The summary follows from the rest, and takes the longest to work out.
         if status.summary.is_none() || previous != Some(&status) {
-            status.summary = Some(Summary::of(&status));
+            status.summary = Some(summary(&status));
         }
         status
     }

@@ -1,14 +1,14 @@
-//! The front door for `resource.k8s.io/v1`, where the scheduler allocates.
+//! The DRA API for `resource.k8s.io/v1`, where the scheduler allocates.
 //!
 //! The claims that name this node take the ledger's place, and the status is published a second
-//! time, as ResourceSlices. All between the two is the same as behind the classic door.
+//! time, as ResourceSlices. All between the two is the same as on classic DRA.
 
 mod admin;
 mod claims;
 mod names;
 mod pool;
 
-use gpu_dra_crds::FrontDoor;
+use gpu_dra_crds::DraApi;
 use gpu_dra_v1::{Healths, healths};
 
 use super::Agent;
@@ -25,6 +25,6 @@ impl Agent {
     }
 
     pub(super) fn is_v1(&self) -> bool {
-        self.config.front_door == Some(FrontDoor::V1)
+        self.config.dra_api == Some(DraApi::V1)
     }
 }

@@ -8,7 +8,7 @@ use anyhow::Context;
 use futures::{Stream, StreamExt};
 use gpu_dra_agent::{Event, LiveClaim, NodeSettings};
 use gpu_dra_crds::classic::ResourceClaim;
-use gpu_dra_crds::{ClaimInfo, FrontDoor, NodeAllocationState, NodeAllocationStateStatus};
+use gpu_dra_crds::{ClaimInfo, DraApi, NodeAllocationState, NodeAllocationStateStatus};
 use gpu_dra_layout::{STATE_LABEL, State};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{ConfigMap, Node};
@@ -33,7 +33,7 @@ const LONGEST_WATCH_PAUSE: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct Api {
     pub client: Client,
-    pub front_door: Option<FrontDoor>,
+    pub dra_api: Option<DraApi>,
     pub watch_failed: Arc<Notify>,
     states: kube::Api<NodeAllocationState>,
     namespace: String,
@@ -58,7 +58,7 @@ impl Api {
         )?;
         let states = kube::Api::namespaced(client.clone(), &options.namespace);
         let (namespace, node) = (options.namespace.clone(), node.into());
-        Ok(Self { client, front_door: None, watch_failed: Arc::default(), states, namespace, node })
+        Ok(Self { client, dra_api: None, watch_failed: Arc::default(), states, namespace, node })
     }
 
     pub async fn watch_node_state(self, events: Events) {
@@ -120,7 +120,7 @@ impl Api {
 
     /// None if the claim cannot be read: the names only adorn a message.
     pub async fn pods_of(&self, claim: &ClaimInfo) -> Vec<String> {
-        let pods = if self.front_door == Some(FrontDoor::V1) {
+        let pods = if self.dra_api == Some(DraApi::V1) {
             self.pods_v1(claim).await
         } else {
             let found = self.get::<ResourceClaim>(claim).await.ok().flatten();
@@ -166,7 +166,7 @@ impl Api {
     }
 
     pub async fn read(&self, claim: &ClaimInfo) -> Result<LiveClaim, String> {
-        if self.front_door == Some(FrontDoor::V1) {
+        if self.dra_api == Some(DraApi::V1) {
             return self.read_v1(claim).await;
         }
         LiveClaim::of(self.get(claim).await?.as_ref(), &claim.uid, &self.node)

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpu_dra_agent::*;
 use gpu_dra_crds::{
-    AllocatedClaim, Allocation, ClaimInfo, FrontDoor, Handle, InstanceState, NodeAllocationState,
+    AllocatedClaim, Allocation, ClaimInfo, DraApi, Handle, InstanceState, NodeAllocationState,
     NodeAllocationStateStatus, Placement,
 };
 use gpu_dra_nvml::{
@@ -86,12 +86,12 @@ fn gpu(index: u32) -> Scan {
 impl Node {
     /// GPU-0 is in MIG mode, and GPU-1 is not.
     pub fn new() -> Self {
-        Self::behind(Some(FrontDoor::Classic))
+        Self::behind(Some(DraApi::Classic))
     }
 
-    pub fn behind(front_door: Option<FrontDoor>) -> Self {
+    pub fn behind(dra_api: Option<DraApi>) -> Self {
         let mut config = Config::new("n1", "boot-1");
-        config.front_door = front_door;
+        config.dra_api = dra_api;
         let mut node = Self {
             agent: Agent::new(config.clone(), Stored::default()),
             config,
@@ -132,7 +132,7 @@ impl Node {
         if let Some(file) = self.layouts.clone() {
             self.observe(Event::Layouts(Ok([("config.yaml".into(), file)].into())));
         }
-        if self.config.front_door == Some(FrontDoor::V1) {
+        if self.config.dra_api == Some(DraApi::V1) {
             self.show_claims();
             self.show_slices();
         }

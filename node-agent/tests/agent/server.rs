@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpu_dra_agent::{Event, LiveClaim};
-use gpu_dra_crds::FrontDoor;
+use gpu_dra_crds::DraApi;
 use gpu_dra_v1::{Abilities, Counters, DeviceReport, Granted, Write};
 use k8s_openapi::api::resource::v1::{Device, ResourceClaim, ResourceSlice};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -67,7 +67,7 @@ impl Server {
 impl Node {
     /// GPU-0 is `gpu-9`, and GPU-1 is `gpu-8`.
     pub fn v1() -> Self {
-        Self::behind(Some(FrontDoor::V1))
+        Self::behind(Some(DraApi::V1))
     }
 
     pub fn grant(&mut self, uid: &str, devices: &[&str]) {

@@ -19,13 +19,15 @@ pub fn scenarios() -> Vec<Scenario> {
             waiting_pods_are_told_why_once_and_others_nothing,
             selectors_are_read_as_the_scheduler_reads_them,
             a_pod_that_the_scheduler_overlooks_is_told_the_way_out,
-            the_door_closes_with_its_api_and_opens_with_it;
+            the_controller_stops_and_resumes_with_its_api;
         V1Kubelets:
             a_pod_hears_of_a_wrong_configuration_and_of_a_failed_gpu;
         V1DefaultGates:
             gates_that_are_off_are_named_and_cause_no_loop;
+        V1Capacity:
+            distinct_attributes_capacity_and_taints_are_read_as_the_scheduler_reads_them;
         ControlPlane130:
-            the_door_closes_with_its_api_and_opens_with_it;
+            the_controller_stops_and_resumes_with_its_api;
         NoDra:
             both_daemons_stay_up_and_say_what_is_needed,
     ]
@@ -281,6 +283,55 @@ async fn selectors_are_read_as_the_scheduler_reads_them(world: &World) -> Result
 }
 
 /// Both faults are those of Kubernetes 1.34.3. No claim, however odd, may stop the controller.
+async fn distinct_attributes_capacity_and_taints_are_read_as_the_scheduler_reads_them(
+    world: &World,
+) -> Result<()> {
+    world.add_node("a", &a100s(2).gpus(2, models::T4)).await?;
+    world.start_controller(&[]).await?;
+    let taint = json!({"key": "repair", "value": "fan", "effect": "NoSchedule"});
+    let devices = json!({"pool": "gpu.nvidia.com/a", "device": "gpu-2"});
+    let rule = json!({"deviceSelector": devices, "taint": taint});
+    world.create(build::object(kind::TAINT_RULE, "repair", rule)).await?;
+    let apart = |name, count| {
+        let constraints = json!([{"distinctAttribute": "gpu.nvidia.com/parentUUID"}]);
+        let claim =
+            (0..count).fold(v1::claim(name), |claim, n| claim.mig(&format!("r{n}"), "1g.10gb"));
+        claim.with(json!({"spec": {"devices": {"constraints": constraints}}}))
+    };
+    let needing = |name, capacity: &str, amount| {
+        let claim = v1::claim(name).request("r", v1::MIG_CLASS);
+        claim.with_request(json!({"capacity": {"requests": {capacity: amount}}}))
+    };
+    let both = |name, key| {
+        let tolerations = json!([{"key": key, "operator": "Exists"}]);
+        v1::claim(name).gpu("r").with_request(json!({"count": 2, "tolerations": tolerations}))
+    };
+    let cases = [
+        (apart("two", 2), None),
+        (apart("three", 3), Some(("NotTogether", "distinctAttribute"))),
+        (needing("enough", "memory", "30Gi"), None),
+        (needing("large", "memory", "50Gi"), Some(("Full", "7g.80gb"))),
+        (needing("huge", "memory", "90Gi"), Some(("SelectorMatchesNothing", "memory 90Gi"))),
+        (needing("odd", "lanes", "1"), Some(("SelectorMatchesNothing", "lanes 1"))),
+        (both("careful", "other"), Some(("DeviceTainted", "repair=fan:NoSchedule"))),
+        (both("tolerant", "repair"), None),
+    ];
+    for (claim, expected) in cases {
+        let claim = Value::from(claim);
+        let pod = name(&claim).to_owned();
+        pod_with(world, &pod, claim).await?;
+        if let Some((reason, words)) = expected {
+            is_told(world, &pod, reason, words).await?;
+            ensure!(world.node_of(&pod).await?.is_none(), "the scheduler has placed {pod}");
+            world.delete_pod(&pod).await?;
+        } else {
+            world.bound(&pod).await?;
+            ensure!(told(world, &pod).await?.is_empty(), "{pod} was warned");
+        }
+    }
+    world.delete(kind::TAINT_RULE, "repair").await
+}
+
 async fn a_pod_that_the_scheduler_overlooks_is_told_the_way_out(world: &World) -> Result<()> {
     let deep = (0..200).fold(json!(1), |inner, _| json!({"a": inner}));
     let deep = v1::claim("deep").gpu("r").config(&[], deep);
@@ -313,7 +364,7 @@ async fn a_pod_that_the_scheduler_overlooks_is_told_the_way_out(world: &World) -
     Ok(())
 }
 
-async fn the_door_closes_with_its_api_and_opens_with_it(world: &World) -> Result<()> {
+async fn the_controller_stops_and_resumes_with_its_api(world: &World) -> Result<()> {
     world.add_node("a", &a100s(1)).await?;
     let controller = world.new_controller().await?;
     let address = start(&controller).await?;

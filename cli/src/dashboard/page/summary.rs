@@ -69,8 +69,8 @@ pub fn capacity(capacity: &Capacity) -> Markup {
 pub fn pending(pending: &[Pending], query: &Query) -> Markup {
     let found: Vec<_> = pending.iter().filter(|it| query.finds(&[&it.keywords()])).collect();
     let mut causes = BTreeMap::<_, Vec<_>>::new();
-    for Pending { name, notice, .. } in &found {
-        causes.entry((notice.reason, &notice.message)).or_default().push(name);
+    for Pending { name, cause, .. } in &found {
+        causes.entry((cause.reason.name(), &cause.message)).or_default().push(name);
     }
     let mut causes = Vec::from_iter(causes);
     causes.sort_by_key(|(_, pods)| Reverse(pods.len()));

@@ -16,8 +16,8 @@ use crate::{Gpu, Limit, Obstacle, Planner, Query, Request, SliceSize, Unfit, Wan
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Explanation {
-    /// One of [`Unfit::reason`], or `Fits` if some node does fit.
-    pub reason: &'static str,
+    /// `None` if some node does fit.
+    pub unfit: Option<Unfit>,
     /// One line of less than 1,000 bytes.
     pub message: String,
     /// Whether the pod may fit once claims are released or GPUs recover.
@@ -70,7 +70,7 @@ pub(crate) fn explain(
             .request()
             .map(|request| format!("{} {}: ", terms.request, quoted(&requests[request].name)));
         let message = clip(&(claim.unwrap_or_default() + &text), MAX_MESSAGE_BYTES);
-        Explanation { reason: unfit.reason(), message, can_wait }
+        Explanation { unfit: Some(unfit), message, can_wait }
     };
     let mut query = match planner.query(requests) {
         Ok(query) => query,
@@ -80,7 +80,7 @@ pub(crate) fn explain(
         query.blocked(nodes).or_else(|| refusal_everywhere(&mut query, nodes.iter().copied()))
     else {
         return Explanation {
-            reason: "Fits",
+            unfit: None,
             message: "a node has room for all claims.".into(),
             can_wait: true,
         };

@@ -8,8 +8,16 @@ use planner_bench::fixtures::*;
 use crate::{GIB, at};
 
 fn explain(nodes: &[Vec<Gpu>], requests: &[Request]) -> String {
-    let Explanation { reason, message, can_wait } =
+    let Explanation { unfit, message, can_wait } =
         Planner::new(Policy::Pack).explain(requests, nodes.iter().map(Vec::as_slice));
+    let reason = match unfit {
+        None => "Fits",
+        Some(Unfit::Blocked { obstacle, .. }) => obstacle.into(),
+        Some(Unfit::InvalidParent { .. }) => "InvalidParent",
+        Some(Unfit::LimitExceeded { .. }) => "LimitExceeded",
+        Some(Unfit::NotTogether) => "NotTogether",
+        Some(Unfit::ZeroCount { .. }) => "InvalidParameters",
+    };
     format!("{reason} ({}): {message}", if can_wait { "wait" } else { "never" })
 }
 

@@ -254,7 +254,7 @@ fn a_plan_is_found_exactly_when_brute_force_finds_one_and_it_is_valid() {
                 }
             }
             let explanation = planner.explain(&requests, [gpus.as_slice()]);
-            assert_eq!(explanation.reason == "Fits", fits, "seed {seed}: {explanation:?}");
+            assert_eq!(explanation.unfit.is_none(), fits, "seed {seed}: {explanation:?}");
         }
     }
     assert!(

@@ -117,7 +117,7 @@ conf_dir = {networks}
         command.arg("--kubeconfig").arg(self.dir.join("kubeconfig")).args([
             format!("--hostname-override={}", self.name),
             format!("--node-ip={}", node_address(self.number)),
-            self.shared.gates.to_owned(),
+            self.shared.gates.clone(),
             // Nothing reads container statistics here.
             "--housekeeping-interval=5m".to_owned(),
         ]);

@@ -81,7 +81,7 @@ impl Agent {
         }
     }
 
-    /// Puts a live read in the terms of the classic door.
+    /// Puts a live read in the terms of classic DRA.
     pub(in crate::agent) fn resolve_read(&self, live: LiveClaim) -> Result<LiveClaim, String> {
         let LiveClaim::Granted(granted) = live else { return Ok(live) };
         match self.resolver()(&granted) {

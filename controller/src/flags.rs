@@ -1,0 +1,81 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Parser;
+use gpu_dra_crds::names::DEFAULT_NAMESPACE;
+use gpu_dra_engine::{Settings, Strategy};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+
+const DAY: u64 = 24 * 60 * 60;
+
+/// Places GPU and MIG claims and negotiates with the scheduler.
+#[derive(Parser)]
+#[command(version)]
+pub struct Flags {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+
+    /// The kubeconfig to use [default: KUBECONFIG, or the pod's service account]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+
+    /// The namespace of the NodeAllocationStates and the Lease
+    #[arg(long, env = "NAMESPACE", default_value = DEFAULT_NAMESPACE)]
+    pub namespace: String,
+
+    /// How to choose among the places where a pod fits
+    #[arg(long, env = "PLACEMENT", value_enum, default_value = "pack")]
+    placement: Strategy,
+
+    /// How long a pod waits before devices are set aside for it
+    #[arg(long, env = "STARVATION_AFTER", value_name = "SECONDS",
+          default_value_t = Settings::default().starvation_after.as_secs(),
+          value_parser = clap::value_parser!(u64).range(..=365 * DAY))]
+    starvation_after: u64,
+
+    /// How long the scheduler has to bind a pod to the node that was picked for it
+    #[arg(long, env = "BIND_TIMEOUT", value_name = "SECONDS",
+          default_value_t = Settings::default().bind_timeout.as_secs(),
+          value_parser = clap::value_parser!(u64).range(1..=DAY))]
+    bind_timeout: u64,
+
+    /// How long a GPU keeps a MIG mode that it was switched to on demand
+    #[arg(long, env = "MODE_DWELL", value_name = "SECONDS",
+          default_value_t = Settings::default().mode_dwell.as_secs(),
+          value_parser = clap::value_parser!(u64).range(1..=365 * DAY))]
+    mode_dwell: u64,
+
+    /// Work only while holding the Lease, so that several replicas can run
+    #[arg(long, env = "LEADER_ELECT", action = clap::ArgAction::Set, default_value_t = true,
+          num_args = 0..=1, default_missing_value = "true")]
+    pub leader_elect: bool,
+
+    #[command(flatten)]
+    pub daemon: gpu_dra_daemon::Flags,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Fail, and name them, if any claims still hold devices; change nothing
+    CheckUninstall,
+}
+
+impl Flags {
+    pub fn settings(&self) -> Settings {
+        Settings {
+            placement: self.placement,
+            starvation_after: Duration::from_secs(self.starvation_after),
+            bind_timeout: Duration::from_secs(self.bind_timeout),
+            mode_dwell: Duration::from_secs(self.mode_dwell),
+            ..Settings::default()
+        }
+    }
+
+    pub async fn config(&self) -> anyhow::Result<kube::Config> {
+        let Some(path) = &self.kubeconfig else { return Ok(kube::Config::infer().await?) };
+        let kubeconfig = Kubeconfig::read_from(path)?;
+        Ok(kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?)
+    }
+}

@@ -1,0 +1,129 @@
+//! The controller's metrics. Every label takes its values from our code or from the agents' reports,
+//! never from a user's text.
+
+use std::time::Duration;
+
+use gpu_dra_engine::Stats;
+use gpu_dra_kube::Reply;
+use gpu_dra_planner::ProfileCapacity;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric, Registry};
+
+type Labelled<M> = Family<[(&'static str, String); 1], M>;
+
+pub struct Metrics {
+    pub leader: Gauge,
+    gpus: Labelled<Gauge>,
+    nodes: Labelled<Gauge>,
+    slices: Labelled<Gauge>,
+    profile_capacity: Labelled<Gauge>,
+    profile_used: Labelled<Gauge>,
+    profile_available: Labelled<Gauge>,
+    pending: Labelled<Gauge>,
+    allocation_seconds: Histogram,
+    api_calls: Labelled<Counter>,
+}
+
+impl Metrics {
+    pub fn new(registry: &mut Registry) -> Self {
+        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+            registry.register(format!("gpu_dra_{name}"), help, metric.clone());
+            metric
+        }
+        let mut gauges = |name, help| add(registry, name, help, Labelled::<Gauge>::default());
+        Self {
+            gpus: gauges("gpus", "GPUs of ready nodes"),
+            nodes: gauges("nodes", "Nodes with a NodeAllocationState"),
+            slices: gauges("slices", "Memory slices of the GPUs in MIG mode"),
+            profile_capacity: gauges("profile_capacity", "Instances that would fit on empty GPUs"),
+            profile_used: gauges("profile_used", "Instances that are taken"),
+            profile_available: gauges("profile_available", "Instances that would still fit"),
+            pending: gauges("pending", "Pods and claims that wait for devices"),
+            leader: add(registry, "leader", "1 while this replica allocates", Gauge::default()),
+            allocation_seconds: add(
+                registry,
+                "allocation_seconds",
+                "Time from choosing a claim's devices until its status has them",
+                Histogram::new(exponential_buckets(0.005, 2.0, 13)),
+            ),
+            api_calls: add(
+                registry,
+                "api_calls",
+                "Calls, watches and leases aside",
+                Family::default(),
+            ),
+        }
+    }
+
+    pub fn show(&self, stats: &Stats) {
+        let capacity = &stats.capacity;
+        let gpus = [
+            ("free", capacity.free_gpus),
+            ("used", capacity.used_gpus),
+            ("mig", capacity.mig_gpus),
+            ("unavailable", capacity.unavailable_gpus),
+        ];
+        let slices = [
+            ("free", capacity.free_slices),
+            ("used", capacity.used_slices),
+            ("stranded", capacity.stranded_slices),
+        ];
+        replace(&self.gpus, "state", gpus);
+        replace(&self.slices, "state", slices);
+        replace(
+            &self.nodes,
+            "ready",
+            [("true", stats.ready_nodes), ("false", stats.unready_nodes)],
+        );
+        replace(&self.pending, "reason", stats.pending.clone());
+        let by_profile = |family, figure: fn(&ProfileCapacity) -> u32| {
+            // The encoder does not escape label values.
+            let is_plain =
+                |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c));
+            let profiles = capacity.profiles.iter().filter(|(name, _)| is_plain(name));
+            replace(family, "profile", profiles.map(|(name, it)| (name.as_str(), figure(it))));
+        };
+        by_profile(&self.profile_capacity, |it| it.total);
+        by_profile(&self.profile_used, |it| it.used);
+        by_profile(&self.profile_available, |it| it.available);
+    }
+
+    /// Only the leader has figures about the cluster, so sums over replicas come out right.
+    pub fn step_down(&self) {
+        self.leader.set(0);
+        let profiles = [&self.profile_capacity, &self.profile_used, &self.profile_available];
+        for family in
+            [&self.gpus, &self.nodes, &self.slices, &self.pending].into_iter().chain(profiles)
+        {
+            family.clear();
+        }
+    }
+
+    pub fn count_allocation(&self, latency: Duration) {
+        self.allocation_seconds.observe(latency.as_secs_f64());
+    }
+
+    pub fn count_call(&self, reply: &Reply) {
+        let outcome = match reply {
+            Reply::Object(_) | Reply::Done | Reply::NotFound => "ok",
+            Reply::Conflict => "conflict",
+            Reply::Refused(_) => "refused",
+            Reply::Failed { .. } => "failed",
+        };
+        self.api_calls.get_or_create(&[("outcome", outcome.into())]).inc();
+    }
+}
+
+fn replace<'a>(
+    family: &Labelled<Gauge>,
+    label: &'static str,
+    values: impl IntoIterator<Item = (&'a str, impl TryInto<i64>)>,
+) {
+    family.clear();
+    for (name, value) in values {
+        family.get_or_create(&[(label, name.into())]).set(value.try_into().unwrap_or(i64::MAX));
+    }
+}

@@ -1,0 +1,254 @@
+//! Chooses a node and devices for a workload. It changes nothing.
+
+mod alternatives;
+mod negotiation;
+mod room;
+mod switching;
+
+use std::borrow::Cow;
+use std::cell::{Cell, OnceCell, RefCell, RefMut};
+
+use gpu_dra_crds::{Allocation, Instance};
+use gpu_dra_model::gpu::allocation_of;
+use gpu_dra_model::{Key, PodInfo, SchedulingContext, WorkloadId};
+use gpu_dra_planner::{Gpu, Parent, Plan, Query, Request, Want};
+
+use crate::queue::{QueuedWorkload, Rank};
+use crate::settings::Mode;
+use crate::snapshot::matcher::{EFFORT, SelectorError};
+use crate::snapshot::{Assignment, GpuNode, Overlay};
+use crate::view::View;
+use crate::workload::{SelectedRequest, Workload};
+pub use alternatives::{Taints, among, planner_requests};
+pub use negotiation::Choice;
+pub use switching::{SWITCH_TIME, SwitchPlan};
+
+pub struct Search<'a> {
+    pub view: View<'a>,
+    pub workload: &'a Workload,
+    /// `None` for a claim that is only asked about.
+    pub queued: Option<&'a QueuedWorkload>,
+    pub pod: Option<(&'a Key, &'a PodInfo)>,
+    pub context: Option<&'a SchedulingContext>,
+    /// What is left for selectors and their alternatives.
+    pub effort: Cell<u64>,
+    /// One for all nodes, so that they share the planner's limit on effort.
+    query: RefCell<Option<Query<'a>>>,
+    selector_error: OnceCell<Option<(&'a SelectedRequest, SelectorError)>>,
+}
+
+/// The planner's plan for one node.
+pub struct Fit {
+    plan: Plan,
+    /// For a selection, the index of the claim that each grant is for.
+    claims: Vec<usize>,
+}
+
+impl<'a> View<'a> {
+    pub fn workload(self, id: &WorkloadId) -> Option<Workload> {
+        Workload::of(id, self.cache, self.snapshot, self.settings.mode)
+    }
+
+    pub fn search(self, id: &'a WorkloadId, workload: &'a Workload) -> Search<'a> {
+        let pod = self.cache.pod_of(id);
+        Search {
+            view: self,
+            workload,
+            queued: self.queue.get(id),
+            pod,
+            context: pod.and_then(|(key, pod)| self.cache.context_of(key, pod)),
+            effort: Cell::new(EFFORT),
+            query: RefCell::default(),
+            selector_error: OnceCell::new(),
+        }
+    }
+}
+
+impl<'a> Search<'a> {
+    /// The best of these nodes, where those tainted `PreferNoSchedule` are the last resort.
+    pub fn steer<'n>(&self, nodes: impl Iterator<Item = &'n str>) -> Option<Assignment> {
+        let hosts = &self.view.snapshot.hosts;
+        let (discouraged, welcoming): (Vec<_>, Vec<_>) =
+            nodes.partition(|node| self.pod.is_some_and(|(_, pod)| hosts.discourages(node, pod)));
+        self.best(welcoming).or_else(|| self.best(discouraged))
+    }
+
+    pub fn best<'n>(&self, nodes: impl IntoIterator<Item = &'n str>) -> Option<Assignment> {
+        let open: Vec<_> = nodes.into_iter().filter_map(|node| self.open_gpus(node)).collect();
+        let open = open.iter().map(|(node, gpus)| (*node, gpus.as_ref()));
+        let ((node, gpus), fit) = if self.workload.selection.requests.is_empty() {
+            let (best, plan) = self.query()?.best(open.map(|it| (it, it.1)))?;
+            (best, Fit { plan, claims: Vec::new() })
+        } else {
+            let fits =
+                open.filter_map(|(node, gpus)| Some(((node, gpus), self.place(node, gpus)?)));
+            fits.min_by_key(|(_, fit)| fit.plan.cost)?
+        };
+        self.assignment(node, gpus, &fit)
+    }
+
+    pub fn fits_on<'n>(&self, nodes: impl IntoIterator<Item = &'n str>) -> bool {
+        let mut open = nodes.into_iter().filter_map(|node| self.open_gpus(node));
+        open.any(|(node, gpus)| self.place(node, &gpus).is_some())
+    }
+
+    /// Where the workload goes if these are the node's GPUs.
+    pub fn place(&self, node: &GpuNode, gpus: &[Gpu]) -> Option<Fit> {
+        if self.workload.selection.requests.is_empty() {
+            Some(Fit { plan: self.query()?.place(gpus).ok()?, claims: Vec::new() })
+        } else {
+            self.place_selection(node, gpus, Taints::Respected)
+        }
+    }
+
+    /// The node's GPUs as they are for this workload, after the overlay's changes.
+    pub fn gpus<'n>(&self, node: &'n GpuNode, overlay: &Overlay) -> Cow<'n, [Gpu]> {
+        let can_use: &dyn Fn(&Instance) -> bool = &|it| self.workload.can_use(it);
+        let mut gpus = overlay.gpus(node, self.workload.divides_slices().then_some(can_use));
+        if self.view.settings.mode == Mode::Scheduler {
+            node.hide_what_is_not_published(&mut gpus);
+        }
+        gpus
+    }
+
+    pub fn fits_after(&self, node: &GpuNode, overlay: &Overlay) -> bool {
+        self.place(node, &self.gpus(node, overlay)).is_some()
+    }
+
+    /// The devices of a plan, as the ledger writes them.
+    fn assignment(&self, node: &GpuNode, gpus: &[Gpu], fit: &Fit) -> Option<Assignment> {
+        let mut grants = fit.plan.grants.iter().map(|grant| allocation_of(gpus, grant));
+        let requests = self.workload.requests.iter().flatten();
+        let with_parent =
+            |(request, it)| Allocation { parent_claim: self.parent_of(request), ..it };
+        let mut allocations: Vec<_> = requests.zip(&mut grants).map(with_parent).collect();
+        for part in &self.workload.parts {
+            allocations.push(self.workload.place_part(part, node, &allocations)?);
+        }
+        allocations.resize_with(self.workload.claims.len(), Allocation::default);
+        for (claim, more) in fit.claims.iter().zip(grants) {
+            alternatives::join(&mut allocations[*claim], more);
+        }
+        Some(self.with_settings(&node.name, allocations))
+    }
+
+    fn with_settings(&self, node: &str, allocations: Vec<Allocation>) -> Assignment {
+        let devices = self.workload.claims.iter().zip(allocations).map(|(claim, allocation)| {
+            let (sharing, uninitialized) = (claim.sharing.clone(), claim.uninitialized);
+            (claim.entries.join(","), Allocation { sharing, uninitialized, ..allocation })
+        });
+        Assignment { node: node.into(), devices: devices.collect() }
+    }
+
+    fn parent_of(&self, request: &Request) -> Option<String> {
+        let Want::Slice { parent: Some(parent), .. } = &request.want else { return None };
+        match parent {
+            Parent::Request(index) => Some(self.workload.claims[*index].uid.clone()),
+            Parent::Allocated(uid) => Some(uid.clone()),
+        }
+    }
+
+    fn query(&self) -> Option<RefMut<'_, Query<'a>>> {
+        let mut query = self.query.borrow_mut();
+        if query.is_none() {
+            *query = self.view.planner.query(self.workload.requests.as_ref().ok()?).ok();
+        }
+        RefMut::filter_map(query, Option::as_mut).ok()
+    }
+
+    /// The node and its GPUs as this workload may use them, if it may use the node.
+    fn open_gpus(&self, name: &str) -> Option<(&'a GpuNode, Cow<'a, [Gpu]>)> {
+        let Workload { requests, selection, pinned, .. } = self.workload;
+        let node = self.ready_node(name).filter(|_| self.may_use(name))?;
+        if requests.is_err() || selection.unserved.is_some() || self.selector_error().is_some() {
+            return None;
+        }
+        self.workload.check_parts_on(node).ok()?;
+        // A pod that holds devices already may be what the reservation's owner is waiting for.
+        let has_to_yield = self.bound_to().is_none() && pinned.is_none();
+        let reserved = self.reserved_on(name).filter(|_| has_to_yield);
+        Some((node, self.gpus(node, &self.view.snapshot.overlay().assume(reserved))))
+    }
+
+    /// What is kept on the node for those who rank ahead.
+    fn reserved_on(&self, node: &str) -> impl Iterator<Item = &'a Assignment> + use<'a> {
+        let rank = self.queued.map_or_else(Rank::default, |queued| queued.rank);
+        self.view.queue.reservations.ahead_of(rank, node)
+    }
+
+    /// Whether the pod could get to this node now, GPUs aside.
+    fn may_use(&self, name: &str) -> bool {
+        // A bound pod has nowhere else to go.
+        self.is_allowed_on(name)
+            && (self.bound_to().is_some() || !self.is_backed_off(name) && self.has_room_on(name))
+    }
+
+    /// Whether the workload could ever run on this node, as it is labelled and tainted now.
+    pub fn is_allowed_on(&self, node: &str) -> bool {
+        let Self { view, workload, pod, .. } = self;
+        workload.pinned.as_ref().is_none_or(|pinned| pinned == node)
+            && match self.bound_to() {
+                Some(bound) => bound == node,
+                None => {
+                    view.snapshot.hosts.allows(node, pod.map(|(_, pod)| pod), &workload.selectors)
+                }
+            }
+    }
+
+    pub fn has_room_on(&self, node: &str) -> bool {
+        // If the scheduler offers a node that lacks a resource, it is set to ignore that resource.
+        let may_lack = |resource: &str| {
+            self.context.is_some_and(|context| context.lists(node))
+                || self.view.cache.class_serving(resource).is_some()
+                || self
+                    .workload
+                    .selection
+                    .requests
+                    .iter()
+                    .any(|it| it.is_plain && it.name == resource)
+        };
+        self.pod
+            .is_none_or(|(key, pod)| self.view.snapshot.hosts.has_room(node, key, pod, may_lack))
+    }
+
+    pub fn is_backed_off(&self, node: &str) -> bool {
+        let until = self.queued.and_then(|queued| queued.node_backoff.get(node));
+        until.is_some_and(|until| *until > self.view.now)
+    }
+
+    /// Whether both ask for the same GPUs and are allowed on the same nodes.
+    pub fn is_like(&self, other: &Search) -> bool {
+        let (ours, theirs) = (self.workload, other.workload);
+        // A bound pod may have devices waiting for it, and parts depend on their slices.
+        let is_simple = |search: &Search| {
+            search.bound_to().is_none()
+                && search.workload.parts.is_empty()
+                && !search.workload.divides_slices()
+        };
+        (&ours.requests, &ours.selection, &ours.selectors, &ours.pinned)
+            == (&theirs.requests, &theirs.selection, &theirs.selectors, &theirs.pinned)
+            && self.pod.map(|(_, pod)| &pod.constraints)
+                == other.pod.map(|(_, pod)| &pod.constraints)
+            && is_simple(self)
+            && is_simple(other)
+    }
+
+    /// The claims on the node that are not the pod's own.
+    fn others_on<'n>(&self, node: &'n GpuNode) -> impl Iterator<Item = &'n str> {
+        let own = self.pod.iter().flat_map(|(key, pod)| self.view.cache.claims_of(key, pod));
+        let own: Vec<_> = own.map(|claim| claim.uid.as_str()).collect();
+        node.claims().filter(move |uid| !own.contains(uid))
+    }
+
+    pub fn bound_to(&self) -> Option<&'a str> {
+        self.pod?.1.node.as_deref()
+    }
+
+    pub fn all_nodes(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.view.snapshot.reported().map(|(name, _)| name)
+    }
+
+    pub fn ready_node(&self, name: &str) -> Option<&'a GpuNode> {
+        self.view.snapshot.ready_node(name)
+    }
+}

@@ -1,0 +1,190 @@
+//! The engine's loop.
+//!
+//! ```text
+//! adapter ── set_* ──▶ cache, snapshot ──▶ work queue ── decide ──▶ actions
+//!                             ▲                                        │
+//!                             └──────────────── completed ─────────────┘
+//! ```
+//!
+//! Everything is level-triggered. A change only enqueues tasks, and a task looks at the present
+//! state and makes at most one call, so a stale cache needs no code of its own.
+
+mod advice;
+mod assume;
+mod binding;
+mod handover;
+mod mig_modes;
+mod negotiation;
+mod observe;
+mod parameters;
+mod round;
+mod scheduler_mode;
+mod serve;
+mod starvation;
+mod writes;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpu_dra_model::{Reason, WorkloadId};
+use gpu_dra_planner::{Capacity, Planner, Policy};
+
+use crate::cache::Cache;
+use crate::calls::Calls;
+use crate::queue::Queue;
+use crate::settings::{Mode, Settings, Strategy};
+use crate::snapshot::Snapshot;
+use crate::snapshot::matcher::DeviceMatcher;
+use crate::view::View;
+use crate::work_queue::{Task, WorkQueue};
+use crate::write::Action;
+pub use advice::{NodeVerdict, WorkloadStatus};
+
+const AUDIT_PERIOD: Duration = Duration::from_secs(60);
+/// The API server drops an Event after an hour, and a pod that still waits must still say why.
+const EVENT_RENEWAL: Duration = Duration::from_secs(45 * 60);
+
+/// Takes all of the controller's decisions. Times are offsets on any monotonic clock.
+pub struct Engine {
+    settings: Settings,
+    now: Duration,
+    cache: Cache,
+    snapshot: Snapshot,
+    queue: Queue,
+    planner: Planner,
+    tasks: WorkQueue,
+    calls: Calls,
+    round: round::Round,
+    handover: handover::Handover,
+    scheduler: binding::SchedulerProgress,
+    shown: scheduler_mode::Shown,
+    latencies: Vec<Duration>,
+}
+
+/// Figures for the metrics.
+pub struct Stats {
+    pub capacity: Capacity,
+    pub ready_nodes: usize,
+    pub unready_nodes: usize,
+    /// By the name of a reason: how many workloads wait.
+    pub pending: BTreeMap<&'static str, usize>,
+}
+
+impl Engine {
+    pub fn new(settings: Settings, matcher: Option<Arc<dyn DeviceMatcher>>) -> Self {
+        let policy =
+            if settings.placement == Strategy::Spread { Policy::Spread } else { Policy::Pack };
+        let (mut tasks, mut snapshot) = (WorkQueue::default(), Snapshot::default());
+        tasks.add(Task::Audit);
+        snapshot.matcher = matcher;
+        Self {
+            settings,
+            now: Duration::ZERO,
+            cache: Cache::default(),
+            snapshot,
+            queue: Queue::default(),
+            planner: Planner::new(policy),
+            tasks,
+            calls: Calls::default(),
+            round: Default::default(),
+            handover: handover::Handover::NotBegun,
+            scheduler: Default::default(),
+            shown: Default::default(),
+            latencies: Vec::new(),
+        }
+    }
+
+    /// The time for all that follows.
+    pub fn set_time(&mut self, now: Duration) {
+        self.now = now;
+    }
+
+    /// What to do now, in any order. Each must be answered with [`Self::completed`]. Call it only
+    /// once the engine has been told of every object that exists.
+    pub fn decide(&mut self) -> Vec<Action> {
+        self.tasks.advance(self.now);
+        self.advance_handover();
+        self.round.begin();
+        while let Some(task) = self.tasks.next() {
+            match (task, self.settings.mode) {
+                (Task::Audit, _) => self.audit(),
+                (Task::Review, _) => self.review(),
+                (task @ (Task::Serve(_) | Task::Offer(_)), _) => self.serve_in_order(task),
+                (Task::Parameters(kind, key), _) => self.judge_parameters(kind, key),
+                (Task::Claim(uid), Mode::Controller) => self.write_claim(&uid),
+                (Task::Ledger(node), Mode::Controller) => self.write_ledger(&node),
+                (Task::Ledger(node), Mode::Scheduler) => self.mirror(&node),
+                (Task::Classes, Mode::Scheduler) => self.keep_classes(),
+                (Task::Claim(_), Mode::Scheduler) | (Task::Classes, Mode::Controller) => {}
+            }
+        }
+        self.calls.take_actions()
+    }
+
+    /// When to call [`Self::decide`] again if nothing else happens.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.tasks.next_deadline()
+    }
+
+    pub fn stats(&self) -> Stats {
+        let mut pending = BTreeMap::new();
+        for queued in self.queue.waiting.values().filter_map(|(id, _)| self.queue.get(id)) {
+            let told = queued.stuck_since.and(queued.last_event.as_ref());
+            let reason = told.map_or(Reason::Negotiating, |(cause, _)| cause.reason);
+            *pending.entry(reason.name()).or_default() += 1;
+        }
+        let ready_nodes = self.snapshot.ready_nodes().count();
+        let unready_nodes = self.snapshot.reported().count() - ready_nodes;
+        Stats { capacity: self.capacity(), ready_nodes, unready_nodes, pending }
+    }
+
+    /// For each claim allocated since the last call: how long it took from choosing its devices.
+    pub fn take_latencies(&mut self) -> Vec<Duration> {
+        std::mem::take(&mut self.latencies)
+    }
+
+    fn view(&self) -> View<'_> {
+        let Self { settings, now, cache, snapshot, queue, planner, .. } = self;
+        View { settings, now: *now, cache, snapshot, queue, planner }
+    }
+
+    fn scheduler_allocates(&self) -> bool {
+        self.settings.mode == Mode::Scheduler
+    }
+
+    fn review(&mut self) {
+        // Starting over would keep those of low rank from ever having their turn.
+        if self.round.ran_out {
+            return self.tasks.add_soon(self.now, Task::Review);
+        }
+        let is_unbound =
+            |id: &&WorkloadId| self.cache.pod_of(id).is_some_and(|(_, it)| it.node.is_none());
+        // Whether a selection is ours depends on the cluster too.
+        let undecided = self.scheduler_allocates().then(|| self.queue.ids().filter(is_unbound));
+        for id in
+            self.queue.waiting.values().map(|(id, _)| id).chain(undecided.into_iter().flatten())
+        {
+            self.tasks.add(Task::Serve(id.clone()));
+        }
+        for (kind, key) in self.cache.parameters.keys() {
+            self.tasks.add(Task::Parameters(*kind, key.clone()));
+        }
+    }
+
+    fn audit(&mut self) {
+        self.tasks.add_at(self.now + AUDIT_PERIOD, Task::Audit);
+        self.tasks.add(Task::Classes);
+        self.calls.forget_old_failures(self.now);
+        self.snapshot.matcher.iter().for_each(|matcher| matcher.forget_unused());
+        self.cache.gone.retain(|uid| self.snapshot.entries(uid).next().is_some());
+        for uid in self.cache.claims.keys().chain(self.snapshot.entered_claims()) {
+            self.tasks.add(Task::Claim(uid.clone()));
+        }
+        for (id, queued) in self.queue.iter_mut() {
+            if queued.last_event.take_if(|(_, sent)| *sent + EVENT_RENEWAL <= self.now).is_some() {
+                self.tasks.add(Task::Serve(id.clone()));
+            }
+        }
+    }
+}

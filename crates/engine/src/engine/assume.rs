@@ -1,0 +1,144 @@
+//! Devices that we have chosen and not yet written down.
+//!
+//! They are taken in the snapshot at once, so the next decision cannot give them away while the
+//! finalizer, the ledger and the claim's status are being written.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpu_dra_model::{Cause, Claim, Reason, Uid, WorkloadId};
+
+use super::Engine;
+use crate::cache::Assumed;
+use crate::snapshot::{Assignment, Holding};
+use crate::work_queue::Task;
+use crate::workload::Workload;
+use crate::write::Target;
+
+/// Gives the caches a moment to catch up with whatever spoiled an assumed allocation.
+const BACKOFF_AFTER_FORGETTING: Duration = Duration::from_millis(20);
+/// Leaves the devices to others while the API server refuses a workload's writes.
+const BACKOFF_AFTER_REFUSAL: Duration = Duration::from_secs(10);
+
+impl Engine {
+    pub(super) fn assume(
+        &mut self,
+        id: &WorkloadId,
+        workload: &Workload,
+        assignment: Assignment,
+        steered: bool,
+    ) {
+        self.lift_reservation(id);
+        let Some(queued) = self.queue.get_mut(id) else { return };
+        (queued.stuck_since, queued.last_event) = (None, None);
+        let consumer = match id {
+            WorkloadId::Pod(key) => Some((key.name.clone(), queued.uid.clone())),
+            WorkloadId::Claim(_) => None,
+        };
+        let peers: Arc<[Uid]> = workload.claims.iter().map(|claim| claim.uid.clone()).collect();
+        for (claim, (_, allocation)) in workload.claims.iter().zip(assignment.devices) {
+            let assumed = Assumed {
+                workload: id.clone(),
+                peers: peers.clone(),
+                made_at: self.now,
+                shareable: claim.shareable,
+                consumer: consumer.clone().filter(|_| !claim.immediate),
+                committed_on: None,
+            };
+            self.cache.assumed.insert(claim.uid.clone(), assumed);
+            let created = self.cache.claims.get(&claim.uid).map_or(0, |claim| claim.created);
+            self.hold(&claim.uid, Some((&assignment.node, Holding { allocation, created })));
+            // Other pods that share the claim stop waiting for devices of their own.
+            self.enqueue_claim(&claim.uid);
+        }
+        if let WorkloadId::Pod(key) = id {
+            self.note_pick(key, assignment.node, steered);
+        }
+    }
+
+    /// Ends the claim's assumed allocation if this new version of it settles how that turned out.
+    pub(super) fn settle_assumed(&mut self, claim: &Claim) {
+        let Some(assumed) = self.cache.assumed.get(&claim.uid) else { return };
+        let missed = assumed.committed_on.is_some_and(|version| version < claim.version);
+        if claim.is_unallocated() && !missed {
+            return;
+        }
+        let chosen = self.snapshot.held_on(&claim.uid).zip(self.snapshot.held(&claim.uid));
+        match claim.node().zip(claim.devices()) {
+            Some((node, devices)) if chosen == Some((node, devices)) => {
+                self.latencies.push(self.now.saturating_sub(assumed.made_at));
+                tracing::info!(claim = %claim.key, node, devices = %serde_json::json!(devices), "allocated");
+            }
+            _ => self.forget_assumed_with(&claim.uid),
+        }
+        self.cache.assumed.remove(&claim.uid);
+    }
+
+    /// Forgets all that was assumed together with this claim, as far as it still can be.
+    pub(super) fn forget_assumed_with(&mut self, uid: &str) {
+        let Some(assumed) = self.cache.assumed.get(uid) else { return };
+        let (id, peers) = (assumed.workload.clone(), assumed.peers.clone());
+        for peer in peers.iter() {
+            let open = |it: &Assumed| it.committed_on.is_none() && Arc::ptr_eq(&it.peers, &peers);
+            if self.cache.assumed.get(peer).is_some_and(open) {
+                self.cache.assumed.remove(peer);
+                self.hold(peer, None);
+                self.enqueue_claim(peer);
+            }
+        }
+        self.back_off(&id, BACKOFF_AFTER_FORGETTING);
+    }
+
+    pub(super) fn claim_refused(&mut self, uid: &str, why: &str) {
+        self.stop_waiting_for(uid);
+        let Some(assumed) = self.cache.assumed.get_mut(uid) else { return };
+        assumed.committed_on = None;
+        self.give_up(uid, "the claim", why);
+    }
+
+    /// A write that keeps failing may still have been applied, so what is committed stays assumed.
+    pub(super) fn write_keeps_failing(&mut self, target: &Target) {
+        const WHY: &str = "the write keeps failing, and the controller's log has the answer";
+        match target {
+            Target::Claim(claim) => self.give_up(&claim.uid, "the claim", WHY),
+            Target::NodeState(node) => self.ledger_refused(node, WHY),
+            _ => {}
+        }
+    }
+
+    pub(super) fn ledger_refused(&mut self, node: &str, why: &str) {
+        for uid in self.view().unrecorded(node) {
+            let id = self.cache.assumed.get(&uid).map(|assumed| assumed.workload.clone());
+            if let Some(id) = id {
+                self.back_off_from(&id, node, 2 * BACKOFF_AFTER_REFUSAL);
+                self.give_up(&uid, &format!("NodeAllocationState {node}"), why);
+            }
+        }
+    }
+
+    fn give_up(&mut self, uid: &str, object: &str, why: &str) {
+        let Some(id) = self.cache.assumed.get(uid).map(|it| it.workload.clone()) else { return };
+        self.forget_assumed_with(uid);
+        self.back_off(&id, BACKOFF_AFTER_REFUSAL);
+        let message = format!(
+            "the API server does not let the controller write {object}; check its RBAC and any \
+             admission webhooks: {why}"
+        );
+        self.warn(&id, Cause::new(Reason::WriteRefused, message));
+    }
+
+    fn back_off(&mut self, id: &WorkloadId, span: Duration) {
+        if let Some(queued) = self.queue.get_mut(id) {
+            queued.backoff_until = queued.backoff_until.max(self.now + span);
+            self.tasks.add_at(queued.backoff_until, Task::Serve(id.clone()));
+        }
+    }
+
+    pub(super) fn back_off_from(&mut self, id: &WorkloadId, node: &str, span: Duration) {
+        if let Some(queued) = self.queue.get_mut(id) {
+            queued.node_backoff.retain(|_, until| *until > self.now);
+            queued.node_backoff.insert(node.into(), self.now + span);
+            self.tasks.add_at(self.now + span, Task::Serve(id.clone()));
+        }
+    }
+}

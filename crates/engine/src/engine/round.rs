@@ -1,0 +1,127 @@
+//! Works through the workloads in order of rank, at a cost that does not grow with how many of
+//! them wait for the same thing.
+
+use std::collections::BTreeMap;
+
+use gpu_dra_model::WorkloadId;
+use gpu_dra_planner::Request;
+
+use super::Engine;
+use crate::assign::Search;
+use crate::explain::Diagnosis;
+use crate::queue::Rank;
+use crate::snapshot::matcher::EFFORT;
+use crate::work_queue::Task;
+
+/// How many searches of the whole cluster one `decide` makes that allocate nothing. The rest follow
+/// in the next, so that writes get their turn.
+const FRUITLESS_SEARCHES: usize = 50;
+/// How many different workloads are remembered as not fitting.
+const REMEMBERED: usize = 32;
+
+#[derive(Default)]
+pub(super) struct Round {
+    fruitless_searches: usize,
+    effort: u64,
+    /// Whether workloads were left for the next round.
+    pub ran_out: bool,
+    /// Waiting workloads that no GPU can serve, whatever else they need.
+    shortages: Vec<(Rank, Diagnosis)>,
+}
+
+impl Round {
+    pub fn begin(&mut self) {
+        (self.fruitless_searches, self.effort) = (0, 0);
+    }
+
+    pub fn note_search(&mut self, rank: Rank, diagnosis: Option<&Diagnosis>, effort: u64) {
+        self.fruitless_searches += 1;
+        self.effort += effort;
+        let shortage = diagnosis.filter(|it| it.lacks_gpus && self.shortages.len() < REMEMBERED);
+        self.shortages.extend(shortage.map(|it| (rank, it.clone())));
+    }
+}
+
+impl Engine {
+    /// Takes `first` and all like it from the work queue, so that whoever ranks highest gets what
+    /// is free, whether it has just arrived or has been waiting.
+    pub(super) fn serve_in_order(&mut self, first: Task) {
+        let (mut due, mut offered) = (BTreeMap::new(), Vec::new());
+        let mut next = Some(first);
+        while let Some(task) = next {
+            match task {
+                Task::Serve(id) => due.extend(self.queue.get(&id).map(|it| (it.rank, Some(id)))),
+                Task::Offer(node) if self.snapshot.ready_node(&node).is_some() => {
+                    offered.push(node)
+                }
+                _ => {}
+            }
+            next = self.tasks.next_to_serve();
+        }
+        // Explanations are in no hurry.
+        if self.scheduler_allocates() && !std::mem::take(&mut offered).is_empty() {
+            self.tasks.add_soon(self.now, Task::Review);
+        }
+        for rank in self.queue.waiting.keys().take_while(|_| !offered.is_empty()) {
+            due.entry(*rank).or_default();
+        }
+        self.round.shortages.clear();
+        self.round.ran_out = false;
+        let mut no_use = Vec::new();
+        for (rank, id) in due {
+            let Some(id) = id.or_else(|| self.helped_by(rank, &offered, &mut no_use)) else {
+                continue;
+            };
+            if self.round.fruitless_searches >= FRUITLESS_SEARCHES
+                || self.round.effort >= EFFORT / 4
+            {
+                self.round.ran_out = true;
+                self.tasks.add_at(self.now, Task::Serve(id));
+                continue;
+            }
+            self.queue.stop_waiting(rank);
+            if self.scheduler_allocates() {
+                self.look_after(&id, rank)
+            } else {
+                self.serve(&id, rank)
+            }
+        }
+    }
+
+    /// The waiting workload of this rank, if one of these nodes could serve it. `no_use` collects
+    /// the requests that their GPUs cannot.
+    fn helped_by(
+        &self,
+        rank: Rank,
+        nodes: &[String],
+        no_use: &mut Vec<Vec<Request>>,
+    ) -> Option<WorkloadId> {
+        let (id, workload) = self.queue.waiting.get(&rank)?;
+        let requests = workload.requests.as_ref().ok()?;
+        if !workload.divides_slices() && no_use.contains(requests) {
+            return None;
+        }
+        let search = self.view().search(id, workload);
+        let names = || nodes.iter().map(String::as_str);
+        if search.fits_on(names()) || search.switch_plan(names()).is_some() {
+            return Some(id.clone());
+        }
+        let mut nodes = names().filter_map(|name| self.snapshot.ready_node(name));
+        if no_use.len() < REMEMBERED
+            && !workload.divides_slices()
+            && nodes
+                .all(|node| !node.has_switchable_gpu() && search.place(node, &node.gpus).is_none())
+        {
+            no_use.push(requests.clone());
+        }
+        None
+    }
+
+    /// What has just stopped a workload that asks for the same, on the same nodes.
+    pub(super) fn known_shortage(&self, search: &Search) -> Option<Diagnosis> {
+        let is_alike = |(id, workload): &(_, _)| self.view().search(id, workload).is_like(search);
+        let mut shortages = self.round.shortages.iter();
+        let known = shortages.find(|(rank, _)| self.queue.waiting.get(rank).is_some_and(is_alike));
+        known.map(|(_, it)| it.clone())
+    }
+}

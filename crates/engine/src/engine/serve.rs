@@ -1,0 +1,94 @@
+//! Serves one workload: assumes its devices, or answers the scheduler and the user.
+
+use gpu_dra_model::WorkloadId;
+
+use super::Engine;
+use super::handover::Handover;
+use super::negotiation::Prospect;
+use crate::assign::Choice;
+use crate::explain::Diagnosis;
+use crate::queue::Rank;
+use crate::workload::Workload;
+
+impl Engine {
+    pub(super) fn serve(&mut self, id: &WorkloadId, rank: Rank) {
+        self.expire_reservation(id);
+        if let WorkloadId::Pod(key) = id {
+            self.follow_up(key);
+        }
+        let Some(workload) = self.view().workload(id) else { return self.lift_reservation(id) };
+        if !self.may_assume(id, &workload) {
+            return;
+        }
+        if let (Some(queued), Ok(requests)) = (self.queue.get_mut(id), &workload.requests)
+            && !std::mem::replace(&mut queued.counted, true)
+        {
+            self.planner.note_demand(requests);
+        }
+        let shortage = self.known_shortage(&self.view().search(id, &workload));
+        let choose = |this: &Self| this.view().search(id, &workload).choose();
+        let mut choice = shortage.is_none().then(|| choose(self)).flatten();
+        if matches!(choice, Some(Choice::Assume { .. })) && self.protect_starving_from(rank) {
+            choice = choose(self);
+        }
+        let prospect = match choice {
+            Some(Choice::Assume { assignment, steered }) => {
+                return self.assume(id, &workload, assignment, steered);
+            }
+            Some(Choice::Negotiate(assignment)) => {
+                self.keep_for_negotiation(id, assignment);
+                Prospect::Listed
+            }
+            None => self.switch_or_explain(id, rank, &workload, shortage),
+        };
+        self.answer_scheduler(id, &workload, prospect);
+        self.queue.waiting.insert(rank, (id.clone(), workload));
+    }
+
+    fn switch_or_explain(
+        &mut self,
+        id: &WorkloadId,
+        rank: Rank,
+        workload: &Workload,
+        known: Option<Diagnosis>,
+    ) -> Prospect {
+        let search = self.view().search(id, workload);
+        let may_switch = known.as_ref().is_none_or(|it| it.may_switch);
+        let plan = may_switch.then(|| search.switch_plan(search.all_nodes())).flatten();
+        let is_known = known.is_some();
+        let diagnosis = known.or_else(|| search.diagnose(search.all_nodes()));
+        drop(search);
+        if !is_known {
+            self.round.note_search(rank, diagnosis.as_ref(), 0);
+        }
+        let lacks_gpus = diagnosis.as_ref().is_some_and(|it| it.lacks_gpus);
+        if let Some(plan) = plan {
+            self.start_switch(id, plan);
+        } else if let Some(Diagnosis { cause, can_wait, .. }) = diagnosis {
+            self.note_stuck(id, can_wait);
+            self.warn(id, cause);
+        }
+        if lacks_gpus { Prospect::None } else { Prospect::Unlisted }
+    }
+
+    /// A claim starts afresh only when nothing is left of its last attempt, nor of its family's.
+    fn may_assume(&self, id: &WorkloadId, workload: &Workload) -> bool {
+        let is_clean = |uid| {
+            !self.cache.assumed.contains_key(uid) && self.snapshot.entries(uid).next().is_none()
+        };
+        let search = self.view().search(id, workload);
+        let mut claims = search.pod.iter().flat_map(|(key, pod)| self.cache.claims_of(key, pod));
+        matches!(self.handover, Handover::Done)
+            && workload.claims.iter().all(|claim| is_clean(claim.uid.as_str()))
+            && search.is_due()
+            && !claims.any(|claim| search.view.has_lost_its_place(claim))
+            && search
+                .queued
+                .is_some_and(|it| it.withdrawal.is_none() && it.backoff_until <= self.now)
+    }
+
+    pub(super) fn dismiss(&mut self, id: &WorkloadId) {
+        self.lift_reservation(id);
+        self.queue.remove(id);
+    }
+}

@@ -1,0 +1,104 @@
+//! Keeps a stream of small claims from starving a large one.
+//!
+//! Once a pod has been stuck for `starvation_after` and someone of lower rank is about to go
+//! first, it reserves the devices that should come free soonest. Lower ranks treat those as taken.
+
+use std::time::Duration;
+
+use gpu_dra_model::WorkloadId;
+
+use super::Engine;
+use crate::queue::Rank;
+use crate::snapshot::Assignment;
+use crate::work_queue::Task;
+
+/// The scheduler's longest backoff is 10 s, so it has selected a node by then.
+const NEGOTIATION_TIME: Duration = Duration::from_secs(15);
+
+impl Engine {
+    pub(super) fn note_stuck(&mut self, id: &WorkloadId, can_wait: bool) {
+        let Some(queued) = self.queue.get_mut(id) else { return };
+        let starving_from =
+            *queued.stuck_since.get_or_insert(self.now) + self.settings.starvation_after;
+        if !can_wait {
+            self.lift_reservation(id);
+        } else if starving_from > self.now {
+            self.tasks.add_at(starving_from, Task::Serve(id.clone()));
+        } else if queued.reservation_until.is_none() {
+            let rank = queued.rank;
+            self.queue.starving.insert(rank);
+        }
+    }
+
+    /// Called before `rank` is given devices. Returns whether a reservation was made.
+    pub(super) fn protect_starving_from(&mut self, rank: Rank) -> bool {
+        let Some(first) = self.queue.starving.first().copied().filter(|first| *first < rank) else {
+            return false;
+        };
+        self.queue.starving.remove(&first);
+        let Some((id, workload)) = self.queue.waiting.get(&first) else { return false };
+        let assignment = self.view().search(id, workload).soonest_assignment();
+        let (id, found) = (id.clone(), assignment.is_some());
+        let Some(queued) = self.queue.get_mut(&id) else { return false };
+        // A reservation behind a pod that never ends must move on, and yet one must come to outlast
+        // any pod that does end. So each stands twice as long as the one before.
+        let span = self.settings.starvation_after.max(Duration::from_secs(1))
+            * 2u32.pow(queued.reservations_made.min(20));
+        queued.reservations_made += u32::from(found);
+        self.set_reservation(&id, assignment, span);
+        found
+    }
+
+    /// A freed slice is a waiting pod's even if the scheduler must first be asked about the node.
+    pub(super) fn keep_for_negotiation(&mut self, id: &WorkloadId, assignment: Assignment) {
+        if self.queue.get_mut(id).is_some_and(|it| it.stuck_since.take().is_some()) {
+            self.set_reservation(id, Some(assignment), NEGOTIATION_TIME);
+        }
+    }
+
+    /// The GPU that is switched for a pod is not switched back, or filled, by those behind it.
+    pub(super) fn keep_during_switch(
+        &mut self,
+        id: &WorkloadId,
+        assignment: Option<Assignment>,
+        span: Duration,
+    ) {
+        let Some(queued) = self.queue.get_mut(id) else { return };
+        queued.stuck_since.get_or_insert(self.now);
+        let (rank, until) = (queued.rank, queued.reservation_until);
+        let stands = match &assignment {
+            Some(assignment) => self.queue.reservations.get(rank) == Some(assignment),
+            None => until.is_some(),
+        };
+        if !stands {
+            self.set_reservation(id, assignment, span);
+        }
+    }
+
+    pub(super) fn expire_reservation(&mut self, id: &WorkloadId) {
+        let until = self.queue.get(id).and_then(|it| it.reservation_until);
+        if until.is_some_and(|until| until <= self.now) {
+            self.lift_reservation(id);
+        }
+    }
+
+    pub(super) fn lift_reservation(&mut self, id: &WorkloadId) {
+        let Some(queued) = self.queue.get_mut(id) else { return };
+        queued.reservation_until = None;
+        let rank = queued.rank;
+        if let Some(node) = self.queue.reservations.remove(rank) {
+            self.tasks.add(Task::Offer(node));
+        }
+    }
+
+    fn set_reservation(&mut self, id: &WorkloadId, assignment: Option<Assignment>, span: Duration) {
+        self.lift_reservation(id);
+        let Some(queued) = self.queue.get_mut(id) else { return };
+        queued.reservation_until = Some(self.now + span);
+        self.tasks.add_at(self.now + span, Task::Serve(id.clone()));
+        let rank = queued.rank;
+        if let Some(assignment) = assignment {
+            self.queue.reservations.insert(rank, assignment);
+        }
+    }
+}

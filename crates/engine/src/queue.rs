@@ -1,0 +1,128 @@
+//! Who goes first, and what is remembered about each workload.
+
+mod reservations;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use gpu_dra_model::{Cause, PodInfo, Uid, WorkloadId};
+
+use crate::workload::Workload;
+use reservations::Reservations;
+
+/// The lowest is served first, and ranks compare field by field. Nothing else orders workloads, so
+/// a new rule about who goes first is a new field here, filled in by [`Queue::admit`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    priority: Reverse<i32>,
+    created: i64,
+    /// Breaks ties, since creation times are whole seconds.
+    arrival: u64,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    all: BTreeMap<WorkloadId, QueuedWorkload>,
+    /// Those whose claims are neither allocated nor assumed.
+    pub waiting: BTreeMap<Rank, (WorkloadId, Workload)>,
+    /// Those that have waited so long that nobody behind them may go first unopposed.
+    pub starving: BTreeSet<Rank>,
+    pub reservations: Reservations,
+    arrivals: u64,
+}
+
+#[derive(Default)]
+pub struct QueuedWorkload {
+    pub uid: Uid,
+    pub rank: Rank,
+    pub first_seen: Duration,
+    /// Whether the planner has counted it as demand.
+    pub counted: bool,
+    /// With the time when it was sent.
+    pub last_event: Option<(Cause, Duration)>,
+    /// Since when nothing has fitted.
+    pub stuck_since: Option<Duration>,
+    /// In scheduler mode, what has been wrong since then.
+    pub cause: Option<Cause>,
+    /// Nothing is assumed for it before this time.
+    pub backoff_until: Duration,
+    /// Nodes to stay away from, and until when.
+    pub node_backoff: BTreeMap<String, Duration>,
+    /// When the scheduler may next be given a list of refusals that had to be cut short.
+    pub next_partial_answer: Duration,
+    pub partial_answers: u32,
+    pub pick: Option<Pick>,
+    pub withdrawal: Option<Withdrawal>,
+    /// The node of the last pick that the scheduler did not take.
+    pub refused_on: Option<String>,
+    pub timeouts: u32,
+    /// How often it was moved because its devices failed.
+    pub failures: u32,
+    /// Until when its reservation, or its last try at one, stands.
+    pub reservation_until: Option<Duration>,
+    pub reservations_made: u32,
+}
+
+/// The node where an unbound pod's devices are.
+pub struct Pick {
+    pub node: String,
+    /// When its last claim was allocated.
+    pub complete_since: Option<Duration>,
+    /// Whether the node was our choice rather than the scheduler's.
+    pub steered: bool,
+}
+
+/// An unbound pod's devices are being taken back.
+pub struct Withdrawal {
+    /// Whether we have made sure that the pod is not bound after all.
+    pub confirmed: bool,
+    /// What to tell the user once we have.
+    pub cause: Option<Cause>,
+}
+
+impl Queue {
+    /// Adds the workload if it is new. A lone claim has no `pod`.
+    pub fn admit(
+        &mut self,
+        id: WorkloadId,
+        uid: &str,
+        created: i64,
+        pod: Option<&PodInfo>,
+        now: Duration,
+    ) {
+        self.arrivals += 1;
+        let priority = Reverse(pod.map_or(0, |pod| pod.priority));
+        let rank = Rank { priority, created, arrival: self.arrivals };
+        let new =
+            || QueuedWorkload { uid: uid.into(), rank, first_seen: now, ..Default::default() };
+        self.all.entry(id).or_insert_with(new);
+    }
+
+    pub fn get(&self, id: &WorkloadId) -> Option<&QueuedWorkload> {
+        self.all.get(id)
+    }
+
+    pub fn get_mut(&mut self, id: &WorkloadId) -> Option<&mut QueuedWorkload> {
+        self.all.get_mut(id)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (&WorkloadId, &mut QueuedWorkload)> {
+        self.all.iter_mut()
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = &WorkloadId> {
+        self.all.keys()
+    }
+
+    pub fn stop_waiting(&mut self, rank: Rank) {
+        self.waiting.remove(&rank);
+        self.starving.remove(&rank);
+    }
+
+    pub fn remove(&mut self, id: &WorkloadId) {
+        if let Some(queued) = self.all.remove(id) {
+            self.stop_waiting(queued.rank);
+        }
+    }
+}

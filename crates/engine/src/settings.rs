@@ -1,0 +1,48 @@
+//! What an operator can choose.
+
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub mode: Mode,
+    pub placement: Strategy,
+    /// How long a pod waits before slices are set aside for it.
+    pub starvation_after: Duration,
+    /// How long the scheduler has to bind a pod to the node that we picked.
+    pub bind_timeout: Duration,
+    /// How long a GPU keeps a MIG mode that it was switched to on demand.
+    pub mode_dwell: Duration,
+    /// The date and time at offset zero of the engine's clock, for conditions alone.
+    pub started: jiff::Timestamp,
+}
+
+/// Who allocates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Controller,
+    /// The engine only shows and explains what the scheduler does.
+    Scheduler,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Strategy {
+    /// Fill GPUs, so that large slices and whole GPUs stay free.
+    Pack,
+    /// Use the emptiest GPUs first.
+    Spread,
+    /// Take the node that the scheduler selects, and pack its GPUs.
+    Scheduler,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            mode: Mode::Controller,
+            placement: Strategy::Pack,
+            starvation_after: Duration::from_secs(60),
+            bind_timeout: Duration::from_secs(30),
+            mode_dwell: Duration::from_secs(60),
+            started: jiff::Timestamp::UNIX_EPOCH,
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! What is free on every node.
+//!
+//! A slice is taken if the ledger, a claim, an assumed allocation or the agent's report says so.
+
+mod hosts;
+pub mod matcher;
+mod node;
+mod overlay;
+mod report;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpu_dra_crds::names::{CORDONED_ANNOTATION, cordoned_uuids};
+use gpu_dra_crds::{AllocatedClaim, Allocation, NodeAllocationState, NodeAllocationStateSpec};
+use gpu_dra_model::gpu::{Geometries, ReportedGpu};
+use gpu_dra_model::{Node, Uid, key};
+use gpu_dra_planner::{Capacity, Geometry};
+
+use hosts::Hosts;
+use matcher::DeviceMatcher;
+use node::Changes;
+pub use node::{GpuNode, Holding};
+pub use overlay::{Assignment, Overlay};
+use report::Report;
+
+#[derive(Default)]
+pub struct Snapshot {
+    pub hosts: Hosts,
+    /// `None` where no claim picks devices by selectors.
+    pub matcher: Option<Arc<dyn DeviceMatcher>>,
+    /// By a GPU's UUID: when its last switch of MIG mode was asked for or, once it is over, ended.
+    pub last_switches: BTreeMap<String, Duration>,
+    nodes: BTreeMap<String, GpuNode>,
+    /// By claim: the nodes whose ledger has an entry for it.
+    entered_on: BTreeMap<Uid, BTreeSet<String>>,
+    /// By claim: the node on which it holds devices.
+    held_on: BTreeMap<Uid, String>,
+    geometries: Geometries,
+    /// By product name, for GPUs whose own agent cannot tell their profiles yet.
+    known_models: BTreeMap<String, Arc<Geometry>>,
+}
+
+/// What a new NodeAllocationState has changed.
+#[derive(Default)]
+pub struct Difference {
+    /// The claims whose ledger entry has come, gone or changed.
+    pub entries: Vec<Uid>,
+    /// Something may be free that was not.
+    pub gained_room: bool,
+    /// The node's readiness or its GPUs have changed, beyond what is cut on them.
+    pub hardware: bool,
+}
+
+impl Snapshot {
+    pub fn node(&self, name: &str) -> Option<&GpuNode> {
+        self.nodes.get(name)
+    }
+
+    /// The node, if it takes claims.
+    pub fn ready_node(&self, name: &str) -> Option<&GpuNode> {
+        self.node(name).filter(|node| node.agent_is_ready() && self.hosts.is_ready(name))
+    }
+
+    pub fn ready_nodes(&self) -> impl Iterator<Item = &GpuNode> {
+        self.nodes.keys().filter_map(|name| self.ready_node(name))
+    }
+
+    pub fn capacity(&self) -> Capacity {
+        Capacity::of(self.ready_nodes().flat_map(|node| &node.gpus))
+    }
+
+    pub fn overlay(&self) -> Overlay<'_> {
+        Overlay::new(self)
+    }
+
+    pub fn report(&self, name: &str) -> Option<&Report> {
+        self.node(name)?.report.as_ref()
+    }
+
+    /// The nodes that have a NodeAllocationState, by name.
+    pub fn reported(&self) -> impl Iterator<Item = (&str, &GpuNode)> {
+        let nodes = self.nodes.iter().filter(|(_, node)| node.report.is_some());
+        nodes.map(|(name, node)| (name.as_str(), node))
+    }
+
+    /// The claim's ledger entries, with the node of each.
+    pub fn entries(&self, uid: &str) -> impl Iterator<Item = (&str, &AllocatedClaim)> {
+        let nodes = self.entered_on.get(uid).into_iter().flatten();
+        nodes.filter_map(move |node| Some((node.as_str(), self.node(node)?.ledger.get(uid)?)))
+    }
+
+    pub fn entered_claims(&self) -> impl Iterator<Item = &Uid> {
+        self.entered_on.keys()
+    }
+
+    pub fn held_on(&self, uid: &str) -> Option<&str> {
+        self.held_on.get(uid).map(String::as_str)
+    }
+
+    pub fn held(&self, uid: &str) -> Option<&Allocation> {
+        Some(&self.node(self.held_on(uid)?)?.holdings.get(uid)?.allocation)
+    }
+
+    pub fn set_state(&mut self, name: &str, state: Option<NodeAllocationState>) -> Difference {
+        let (version, spec, report) = match state {
+            Some(NodeAllocationState { metadata, spec, status }) => {
+                let report = Report::new(&status, &mut self.geometries);
+                (key::version_of(&metadata), spec, Some(report))
+            }
+            None => Default::default(),
+        };
+        let NodeAllocationStateSpec { allocated_claims: ledger, mig_modes } = spec;
+        for reported in report.iter().flat_map(|report| &report.gpus) {
+            if let Some(geometry) = reported
+                .geometry
+                .as_ref()
+                .filter(|_| !self.known_models.contains_key(&reported.facts.product_name))
+            {
+                self.known_models.insert(reported.facts.product_name.clone(), geometry.clone());
+            }
+        }
+        let node = self.nodes.entry(name.into()).or_default();
+        let reports = node.report.as_ref().zip(report.as_ref());
+        let mut difference = Difference {
+            entries: Vec::new(),
+            gained_room: node.mig_modes != mig_modes
+                || reports.is_none_or(|(old, new)| !old.says_the_same_as(new)),
+            hardware: reports.is_none_or(|(old, new)| !old.has_same_hardware_as(new)),
+        };
+        for (uid, _) in node.ledger.iter().filter(|(uid, entry)| ledger.get(*uid) != Some(entry)) {
+            difference.gained_room = true;
+            difference.entries.push(uid.clone());
+            if let Some(nodes) = self.entered_on.get_mut(uid) {
+                nodes.remove(name);
+                if nodes.is_empty() {
+                    self.entered_on.remove(uid);
+                }
+            }
+        }
+        for (uid, _) in ledger.iter().filter(|(uid, entry)| node.ledger.get(*uid) != Some(entry)) {
+            difference.entries.push(uid.clone());
+            self.entered_on.entry(uid.clone()).or_default().insert(name.into());
+        }
+        node.unwritten_modes.retain(|uuid, _| !mig_modes.contains_key(uuid));
+        (node.version, node.ledger, node.mig_modes, node.report) =
+            (version, ledger, mig_modes, report);
+        self.refresh(name);
+        difference
+    }
+
+    /// Records what a claim holds by its status or by assumption. Returns the node on which it has
+    /// let go of something.
+    pub fn hold(&mut self, uid: &str, holding: Option<(&str, Holding)>) -> Option<String> {
+        let old = self.held_on(uid).zip(self.held(uid));
+        if old == holding.as_ref().map(|(node, holding)| (*node, &holding.allocation)) {
+            return None;
+        }
+        let left = self.held_on.remove(uid);
+        if let Some(name) = &left {
+            self.nodes.entry(name.clone()).or_default().holdings.remove(uid);
+            self.refresh(name);
+        }
+        if let Some((name, holding)) = holding {
+            self.held_on.insert(uid.into(), name.into());
+            self.nodes.entry(name.into()).or_default().holdings.insert(uid.into(), holding);
+            self.refresh(name);
+        }
+        left
+    }
+
+    /// Returns whether anything that matters has changed on a node with GPUs.
+    pub fn set_node(&mut self, name: &str, node: Option<Node>) -> bool {
+        let annotations = node.as_ref().and_then(|node| node.metadata.annotations.as_ref());
+        let cordons = annotations.and_then(|all| all.get(CORDONED_ANNOTATION));
+        let uuids: BTreeSet<_> =
+            cordons.into_iter().flat_map(|list| cordoned_uuids(list)).map(String::from).collect();
+        let has_new_cordons = self.node(name).map_or(!uuids.is_empty(), |it| it.cordoned != uuids);
+        if has_new_cordons {
+            self.nodes.entry(name.into()).or_default().cordoned = uuids;
+            self.refresh(name);
+        }
+        let host_changed = self.hosts.set_node(name, node.map(Into::into));
+        (has_new_cordons || host_changed) && self.report(name).is_some()
+    }
+
+    pub fn geometry_of(&self, reported: &ReportedGpu) -> Option<Arc<Geometry>> {
+        reported.geometry.as_ref().or(self.known_models.get(&reported.facts.product_name)).cloned()
+    }
+
+    /// Takes the GPU out of allocation, until its ledger asks for the other MIG mode.
+    pub fn request_switch(&mut self, name: &str, uuid: &str) {
+        let Some(node) = self.nodes.get_mut(name) else { return };
+        let other_mode = node.reported_gpu(uuid).map(|reported| !reported.facts.mig_enabled);
+        node.unwritten_modes.extend(other_mode.map(|on| (uuid.into(), on)));
+        self.refresh(name);
+    }
+
+    /// Drops the unwritten requests whose GPU has changed meanwhile. Returns whether there were any.
+    pub fn drop_stale_switches(&mut self, name: &str) -> bool {
+        let Some(node) = self.nodes.get_mut(name) else { return false };
+        let mut modes = std::mem::take(&mut node.unwritten_modes);
+        let before = modes.len();
+        modes.retain(|uuid, on| {
+            node.reported_gpu(uuid).is_some_and(|reported| {
+                reported.facts.mig_enabled != *on
+                    && node.is_idle_and_switchable(reported, &|_| false)
+            })
+        });
+        let dropped = modes.len() < before;
+        node.unwritten_modes = modes;
+        if dropped {
+            self.refresh(name);
+        }
+        dropped
+    }
+
+    fn refresh(&mut self, name: &str) {
+        let Some(node) = self.nodes.get_mut(name) else { return };
+        name.clone_into(&mut node.name);
+        node.gpus = node.gpus_after(Changes::default());
+        if node.report.is_none() && node.holdings.is_empty() && node.cordoned.is_empty() {
+            self.nodes.remove(name);
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! What a pod or a claim needs from us, worked out from its claims and their parameters.
+
+mod parents;
+mod parts;
+mod selection;
+
+use gpu_dra_crds::Sharing;
+use gpu_dra_model::compute::{ComputeProfile, positions};
+use gpu_dra_model::{
+    Cause, Claim, ClaimState, Class, Key, Parameters, ParametersKind, Reason, Uid, WorkloadId,
+};
+use gpu_dra_planner::{Parent, Request, SliceSize, Want, canonical_profile};
+use k8s_openapi::api::core::v1::NodeSelector;
+
+use crate::cache::Cache;
+use crate::settings::Mode;
+use crate::snapshot::Snapshot;
+use parents::{Entry, Family, GPU_CLAIM_NAME, MIG_CLAIM_NAME};
+pub use selection::{SelectedRequest, Selection};
+
+/// All unallocated claims of ours that belong to one workload. They get devices together or not at
+/// all.
+pub struct Workload {
+    /// One for each of `requests`, and then one for each of `parts`; or those of `selection`.
+    pub claims: Vec<Wanted>,
+    /// The GPUs and slices, or what is wrong with any of the claims.
+    pub requests: Result<Vec<Request>, Cause>,
+    pub parts: Vec<Part>,
+    pub selection: Selection,
+    /// What classes and other drivers' allocations require of the node.
+    pub selectors: Vec<NodeSelector>,
+    /// The node on which the workload's other claims are already allocated.
+    pub pinned: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Wanted {
+    pub uid: Uid,
+    /// Its names in the pod's `spec.resourceClaims`.
+    pub entries: Vec<String>,
+    pub parameters: Option<Key>,
+    pub immediate: bool,
+    pub shareable: bool,
+    pub sharing: Option<Sharing>,
+    pub uninitialized: bool,
+}
+
+/// A compute instance in the slice of another claim.
+pub struct Part {
+    pub name: String,
+    pub profile: ComputeProfile,
+    pub parent: Parent,
+}
+
+impl Workload {
+    /// `None` if nothing is needed from us, or not yet.
+    pub fn of(id: &WorkloadId, cache: &Cache, snapshot: &Snapshot, mode: Mode) -> Option<Self> {
+        let entries = cache.entries(id).into_iter().map(|(name, claim)| Some((name, claim?)));
+        let mut entries: Vec<Entry> = entries.collect::<Option<_>>()?;
+        entries.sort_by_key(|(_, claim)| claim.has_parameters_of(ParametersKind::Compute));
+        let pod = cache.pod_of(id);
+        let is_on_its_own = |(_, claim): &Entry| {
+            claim.owning_pod.is_none() && cache.live_users(claim).next().is_none()
+        };
+        if pod.map_or(mode == Mode::Controller && !entries.iter().all(is_on_its_own), |(_, it)| {
+            it.deleting
+        }) || entries.iter().any(|(_, claim)| claim.deleting || claim.deallocation_requested)
+        {
+            return None;
+        }
+        let mut workload = Self {
+            claims: Vec::new(),
+            requests: Ok(Vec::new()),
+            parts: Vec::new(),
+            selection: Selection::default(),
+            selectors: Vec::new(),
+            pinned: None,
+        };
+        let mut pending = Vec::new();
+        for &(name, claim) in &entries {
+            match &claim.state {
+                ClaimState::Foreign(nodes) => workload.selectors.extend(nodes.clone()),
+                ClaimState::Ours { node, .. } => workload.pinned = workload.pinned.or(node.clone()),
+                ClaimState::Unallocated => {
+                    let nodes = cache.class_of(claim).and_then(|class| class.nodes.clone());
+                    workload.selectors.extend(nodes.filter(|it| !workload.selectors.contains(it)));
+                    if let Some(same) = workload.claims.iter_mut().find(|it| it.uid == claim.uid) {
+                        same.entries.push(name.into());
+                    } else if let Some(class) = cache.our_class(claim) {
+                        pending.push((name, claim));
+                        workload.add_claim(name, claim, is_shareable(class, claim, cache));
+                    } else {
+                        workload.add_device_claim(name, claim, cache, snapshot);
+                    }
+                }
+            }
+        }
+        if let Some((key, pod)) =
+            pod.filter(|_| entries.iter().all(|(_, it)| it.plain_for.is_none()))
+        {
+            workload.add_plain_requests(key, pod, cache, snapshot);
+        }
+        if workload.requests.is_ok() {
+            let family = Family {
+                pod: pod.map(|(key, _)| key),
+                entries: &entries,
+                pending: &pending,
+                cache,
+            };
+            workload.requests = workload.read_parameters(&family);
+        }
+        (!pending.is_empty() || workload.selection.is_ours).then_some(workload)
+    }
+
+    pub fn has_immediate_claim(&self) -> bool {
+        self.claims.iter().any(|claim| claim.immediate)
+    }
+
+    fn add_claim(&mut self, name: &str, claim: &Claim, shareable: Result<bool, Cause>) {
+        let shareable =
+            shareable.map_err(|cause| self.refuse(cause.about_claim(name))).unwrap_or(false);
+        let parameters =
+            claim.parameters.iter().flatten().map(|(_, it)| claim.key.sibling(it)).next();
+        let (uid, entries, immediate) = (claim.uid.clone(), vec![name.into()], claim.immediate);
+        self.claims.push(Wanted {
+            uid,
+            entries,
+            parameters,
+            immediate,
+            shareable,
+            ..Wanted::default()
+        });
+    }
+
+    /// The first cause stands.
+    fn refuse(&mut self, cause: Cause) {
+        if self.requests.is_ok() {
+            self.requests = Err(cause);
+        }
+    }
+
+    fn read_parameters(&mut self, family: &Family) -> Result<Vec<Request>, Cause> {
+        let mut requests = Vec::new();
+        for (index, &(name, claim)) in family.pending.iter().enumerate() {
+            let mut read = || {
+                let Parameters { mut want, part, parent_name, sharing, uninitialized } =
+                    parameters_of(claim, family.cache)?;
+                (self.claims[index].sharing, self.claims[index].uninitialized) =
+                    (sharing, uninitialized);
+                match (part, parent_name, &mut want) {
+                    (Some(profile), Some(parent), _) => {
+                        let parent = family.parent(&MIG_CLAIM_NAME, &parent)?;
+                        return self.add_part(
+                            Part { name: name.into(), profile, parent },
+                            &requests,
+                            family.cache,
+                        );
+                    }
+                    (_, Some(name), Want::Slice { parent, .. }) => {
+                        *parent = Some(family.parent(&GPU_CLAIM_NAME, &name)?)
+                    }
+                    _ => {}
+                }
+                requests.push(Request { name: name.into(), want });
+                Ok(())
+            };
+            read().map_err(|cause: Cause| cause.about_claim(name))?;
+        }
+        Ok(requests)
+    }
+
+    fn add_part(&mut self, part: Part, requests: &[Request], cache: &Cache) -> Result<(), Cause> {
+        let (profile, can_be_divided) = match &part.parent {
+            Parent::Request(index) => {
+                // A slice that is cut together with its parts need not be last_event.
+                self.claims[*index].uninitialized = true;
+                let profile = match requests.get(*index).map(|request| &request.want) {
+                    Some(Want::Slice { size: SliceSize::Profile(name), .. }) => {
+                        Some(canonical_profile(name))
+                    }
+                    _ => None,
+                };
+                (profile, self.claims[*index].sharing.is_none())
+            }
+            Parent::Allocated(uid) => {
+                let devices = cache.claims.get(uid).and_then(Claim::devices);
+                let profile = devices.and_then(|it| Some(it.slices().first()?.profile.clone()));
+                (profile, devices.is_some_and(|it| it.uninitialized))
+            }
+        };
+        let ComputeProfile { of, slice, .. } = &part.profile;
+        let siblings = self.parts.iter().filter(|other| other.parent == part.parent);
+        let sizes: Vec<_> = siblings.chain([&part]).map(|it| it.profile.size).collect();
+        if !can_be_divided {
+            Err(Cause::invalid(
+                "its MIG claim has a compute instance of its own; create that claim with uninitialized: true, and without sharing",
+            ))
+        } else if profile.as_ref() != Some(slice) {
+            Err(Cause::invalid(format!(
+                "{} lies in a {slice:?} slice; give its MIG claim that profile",
+                part.profile.name()
+            )))
+        } else if positions(*of, &sizes, &[], &[]).is_none() {
+            Err(Cause::invalid(format!(
+                "the pod's compute instances do not fit in the {of} compute slices of their slice; ask for fewer, or for a larger slice"
+            )))
+        } else {
+            self.parts.push(part);
+            Ok(())
+        }
+    }
+}
+
+fn parameters_of(claim: &Claim, cache: &Cache) -> Result<Parameters, Cause> {
+    let Some((kind, name)) = claim.parameters.clone().transpose()? else {
+        return Ok(Parameters::one_gpu());
+    };
+    let found = cache.parameters.get(&(kind, claim.key.sibling(&name)));
+    found.map(|parameters| parameters.spec.clone()).unwrap_or_else(|| {
+        let message = format!(
+            "namespace {} has no {kind} named {name:?}; create it, and the claim goes ahead",
+            claim.key.namespace
+        );
+        Err(Cause::new(Reason::MissingParameters, message))
+    })
+}
+
+fn is_shareable(class: &Class, claim: &Claim, cache: &Cache) -> Result<bool, Cause> {
+    let Some(name) = class.parameters.clone().transpose()? else { return Ok(true) };
+    cache.sharable.get(&name).cloned().unwrap_or_else(|| {
+        let message = format!(
+            "ResourceClass {} names DeviceClassParameters {name:?}, which do not exist; create them, \
+             or remove the class's parametersRef",
+            claim.class.as_deref().unwrap_or_default()
+        );
+        Err(Cause::new(Reason::MissingClassParameters, message))
+    })
+}

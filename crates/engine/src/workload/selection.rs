@@ -1,0 +1,178 @@
+//! The requests that pick devices by their classes and selectors: those of claims, and plain ones.
+
+use gpu_dra_model::classes::{
+    DRIVER, GPU_CLASS, GPU_RESOURCE, MIG_CLASS, MIG_RESOURCE_PREFIX, class_name, profile_named,
+    profile_selector,
+};
+use gpu_dra_model::{
+    Access, Alternative, Cause, Claim, Constraint, DeviceSelector, Key, PodInfo, Reason,
+};
+
+use super::{Wanted, Workload};
+use crate::cache::Cache;
+use crate::snapshot::Snapshot;
+
+#[derive(Default, PartialEq)]
+pub struct Selection {
+    pub requests: Vec<SelectedRequest>,
+    pub constraints: Vec<Constraint>,
+    /// What stops it if the GPUs do not: no class serves one of the requests.
+    pub unserved: Option<Cause>,
+    /// A class that does not exist may be any driver's, so that alone does not make it ours.
+    pub is_ours: bool,
+}
+
+/// One request of a claim, or one plain resource.
+#[derive(PartialEq)]
+pub struct SelectedRequest {
+    /// An index into the workload's claims.
+    pub claim: usize,
+    /// What messages call it.
+    pub name: String,
+    pub is_plain: bool,
+    /// Their selectors include their classes', and their constraints are the selection's.
+    pub alternatives: Vec<Alternative>,
+}
+
+impl Workload {
+    pub(super) fn add_device_claim(
+        &mut self,
+        entry: &str,
+        claim: &Claim,
+        cache: &Cache,
+        snapshot: &Snapshot,
+    ) {
+        let (requests, first) = (&claim.device_claim.requests, self.selection.constraints.len());
+        self.selection.constraints.extend_from_slice(&claim.device_claim.constraints);
+        self.selection.is_ours |= requests.iter().any(|it| it.access == Access::AdminToAll);
+        // Admin access takes nothing, so no lack of room can stop it.
+        for request in requests.iter().filter(|it| it.access == Access::Exclusive) {
+            let resolve = |given: &Alternative| {
+                let mut alternative = given.clone();
+                alternative.selector.expressions =
+                    self.expressions_of(given, entry, claim, cache, snapshot)?;
+                alternative.constraints.iter_mut().for_each(|index| *index += first);
+                given.check_count().unwrap_or_else(|cause| self.refuse(cause.about_claim(entry)));
+                Some(alternative)
+            };
+            // With another driver's devices among the alternatives, we cannot tell that none will do.
+            let alternatives: Option<Vec<_>> = request.alternatives.iter().map(resolve).collect();
+            if let Some(alternatives) = alternatives.filter(|it| !it.is_empty()) {
+                let name = if requests.len() == 1 {
+                    entry.into()
+                } else {
+                    format!("{entry}/{}", request.name)
+                };
+                self.select(
+                    claim.uid.clone(),
+                    entry,
+                    SelectedRequest { claim: 0, name, is_plain: false, alternatives },
+                );
+            }
+        }
+    }
+
+    /// The class's and then the request's own. `None` if they are not for our devices.
+    fn expressions_of(
+        &mut self,
+        request: &Alternative,
+        entry: &str,
+        claim: &Claim,
+        cache: &Cache,
+        snapshot: &Snapshot,
+    ) -> Option<Vec<String>> {
+        let (name, own) = (&request.class, request.selector.expressions.as_slice());
+        let matcher = snapshot.matcher.as_ref()?;
+        if let Some(class) = cache.classes.get(name) {
+            let all = [&class.expressions, own].concat();
+            return (matcher.selects_ours(&class.expressions) || matcher.selects_ours(&all))
+                .then_some(all);
+        }
+        let missing = claim.missing_class(name).about_claim(entry);
+        if let Some(profile) = name.strip_suffix(MIG_CLASS).and_then(|it| it.strip_suffix('.')) {
+            self.selection.unserved.get_or_insert(missing);
+            return Some([&[profile_selector(&profile_named(profile))], own].concat());
+        }
+        self.selection.is_ours |= name.contains("nvidia") || matcher.selects_ours(own);
+        self.refuse(missing);
+        None
+    }
+
+    pub(super) fn add_plain_requests(
+        &mut self,
+        key: &Key,
+        pod: &PodInfo,
+        cache: &Cache,
+        snapshot: &Snapshot,
+    ) {
+        let Snapshot { hosts, matcher: Some(matcher), .. } = snapshot else { return };
+        for (resource, count) in pod.extended_resources() {
+            let profile = resource.strip_prefix(MIG_RESOURCE_PREFIX).map(profile_named);
+            let class = cache.class_serving(resource);
+            let expressions = match (class, &profile) {
+                (Some(class), _) if matcher.selects_ours(&class.expressions) => {
+                    class.expressions.clone()
+                }
+                (None, Some(profile)) => vec![profile_selector(profile)],
+                (None, None) if resource == GPU_RESOURCE => {
+                    vec![format!("device.attributes['{DRIVER}'].type == 'gpu'")]
+                }
+                _ => continue,
+            };
+            // Where a device plugin has the resource too, we cannot tell why the pod does not go there.
+            if hosts
+                .names()
+                .any(|it| hosts.offers(it, resource) && hosts.allows(it, Some(pod), &[]))
+            {
+                continue;
+            }
+            if class.is_none() {
+                let cause = without_class(cache, profile.as_deref());
+                self.selection.unserved.get_or_insert(cause.about("request", resource));
+            }
+            let selector = DeviceSelector { expressions, ..DeviceSelector::default() };
+            let only =
+                Alternative { selector, count: Some(count.into()), ..Alternative::default() };
+            only.check_count()
+                .unwrap_or_else(|cause| self.refuse(cause.about("request", resource)));
+            let request = SelectedRequest {
+                claim: 0,
+                name: resource.into(),
+                is_plain: true,
+                alternatives: vec![only],
+            };
+            // The scheduler makes the claim only when it allocates, so there is no uid yet.
+            self.select(format!("{key}/{resource}"), resource, request);
+        }
+    }
+
+    fn select(&mut self, uid: String, entry: &str, request: SelectedRequest) {
+        if self.claims.last().is_none_or(|last| last.uid != uid) {
+            self.claims.push(Wanted { uid, entries: vec![entry.into()], ..Wanted::default() });
+        }
+        self.selection.requests.push(SelectedRequest { claim: self.claims.len() - 1, ..request });
+        self.selection.is_ours = true;
+    }
+}
+
+/// Why no class serves the plain request for this profile, or for a whole GPU.
+fn without_class(cache: &Cache, profile: Option<&str>) -> Cause {
+    let installed = if profile.is_some() { MIG_CLASS } else { GPU_CLASS };
+    let name = profile.map_or(GPU_CLASS.into(), class_name);
+    if cache.classes.get(&name).is_some_and(|class| class.resource.is_none()) {
+        let message = format!(
+            "DeviceClass {name} has no extendedResourceName, as when the feature gate \
+             DRAExtendedResource is off. Turn it on in the API server, the scheduler and the \
+             kubelets and run `helm upgrade`, or ask through a ResourceClaim."
+        );
+        return Cause::new(Reason::FeatureGateOff, message);
+    }
+    let remedy = if !cache.classes.contains_key(installed) {
+        format!("run `helm upgrade`, which installs DeviceClass {installed}")
+    } else if cache.classes.contains_key(&name) {
+        format!("DeviceClass {name} serves another, so ask for that, or through a ResourceClaim")
+    } else {
+        format!("gpu-dra-controller makes DeviceClass {name}, so check that it runs, and its log")
+    };
+    Cause::new(Reason::MissingClass, format!("no DeviceClass serves this resource; {remedy}"))
+}

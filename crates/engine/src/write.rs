@@ -1,0 +1,91 @@
+//! What the engine asks an adapter to do, and what it hears back.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gpu_dra_crds::{AllocatedClaim, ClaimInfo, Handle, ParametersStatus};
+use gpu_dra_model::{Cause, Key, ParametersKind, Uid, Version, WorkloadId};
+
+/// A target has at most one in flight.
+#[derive(Debug)]
+pub struct Action {
+    pub target: Target,
+    /// The version of the target that it was planned on. It must not land on any other.
+    pub version: Version,
+    pub write: Write,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Target {
+    Claim(ClaimInfo),
+    Class(String),
+    Context(Key),
+    NodeState(String),
+    Parameters(ParametersKind, Key),
+    Pod(Key),
+    Event(Involved),
+}
+
+/// The pod or claim that an Event is about.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Involved {
+    pub id: WorkloadId,
+    pub uid: Uid,
+}
+
+#[derive(Debug)]
+pub enum Write {
+    /// The object is only read, past any cache.
+    Nothing,
+    Event(Cause),
+    Finalizers(Vec<String>),
+    Annotation(&'static str, String),
+    /// The claim gets these devices, and is reserved for the pod with this name and uid.
+    Allocation {
+        handle: Box<Handle>,
+        shareable: bool,
+        pod: Option<(String, Uid)>,
+    },
+    Deallocation,
+    AdminAccess {
+        node: String,
+        request: String,
+    },
+    /// With the changes to its entries, the MIG modes to ask for, or `None` to stop asking.
+    Ledger(BTreeMap<Uid, LedgerEdit>, BTreeMap<String, Option<bool>>),
+    /// The same where it only shows what the scheduler did. This one may land late.
+    LedgerMirror(BTreeMap<Uid, LedgerEdit>),
+    Answers(Vec<(String, Vec<String>)>),
+    ParametersStatus(ParametersStatus),
+    /// At version 0 the class is created.
+    ProfileClass {
+        profile: String,
+        resource: Option<String>,
+        owner: Uid,
+    },
+    /// The object with this uid is deleted.
+    Deletion(Uid),
+}
+
+#[derive(Debug)]
+pub struct LedgerEdit {
+    pub old: Option<AllocatedClaim>,
+    pub new: Option<AllocatedClaim>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Reply<Object> {
+    /// The object as it is after the call.
+    Object(Object),
+    /// The Event was created, or the object deleted.
+    Done,
+    /// The API server says that this very object does not exist.
+    NotFound,
+    Conflict,
+    /// The call was not carried out, and sending it again will not help soon.
+    Refused(String),
+    /// The call may or may not have been carried out.
+    Failed {
+        retry_after: Option<Duration>,
+    },
+}

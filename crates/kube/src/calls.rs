@@ -1,0 +1,65 @@
+//! The engine's actions as calls to the API server.
+
+use std::collections::BTreeMap;
+
+use gpu_dra_engine::{Action, LedgerEdit, Write};
+use serde_json::{Value, json};
+
+use crate::protocol::{Call, Verb};
+use crate::{classic, v1};
+
+pub(crate) fn call(Action { target, version, write }: Action, v1: &v1::Adapter) -> Call {
+    // With this, the patch applies only to the version that it was planned on.
+    let fenced = |mut patch: Value| {
+        patch["metadata"]["resourceVersion"] = json!(version.to_string());
+        patch
+    };
+    let patch = |patch| Verb::Patch(fenced(patch));
+    let status = |status: Value| Verb::PatchStatus(fenced(json!({"status": status})));
+    let verb = match write {
+        Write::Nothing => Verb::Get,
+        Write::Event(cause) => Verb::Warn(cause),
+        Write::Finalizers(all) => patch(json!({"metadata": {"finalizers": all}})),
+        Write::Annotation(key, value) => patch(json!({"metadata": {"annotations": {key: value}}})),
+        Write::Allocation { handle, shareable, pod } => {
+            status(classic::allocated(&handle, shareable, pod))
+        }
+        Write::Deallocation => status(classic::released()),
+        Write::Answers(answers) => status(classic::answers(answers)),
+        Write::AdminAccess { node, request } => status(v1.admin_access(&node, &request)),
+        Write::ParametersStatus(it) => status(json!(it)),
+        Write::Ledger(edits, modes) if modes.is_empty() => {
+            patch(json!({"spec": {"allocatedClaims": entries(edits)}}))
+        }
+        Write::Ledger(edits, modes) => {
+            patch(json!({"spec": {"allocatedClaims": entries(edits), "migModes": modes}}))
+        }
+        Write::LedgerMirror(edits) => {
+            Verb::Patch(json!({"spec": {"allocatedClaims": entries(edits), "migModes": null}}))
+        }
+        Write::ProfileClass { profile, resource, owner } => {
+            let class = v1::profile_class(&profile, resource, &owner);
+            if version == 0 { Verb::Create(class) } else { patch(class) }
+        }
+        Write::Deletion(uid) => Verb::Delete(
+            json!({"preconditions": {"uid": uid, "resourceVersion": version.to_string()}}),
+        ),
+    };
+    Call { target, verb }
+}
+
+/// The merge patch that leaves nothing of the earlier entries.
+fn entries(edits: BTreeMap<String, LedgerEdit>) -> Value {
+    fn remove_what_is_gone(patch: &mut Value, old: &Value) {
+        let (Some(fields), Some(old)) = (patch.as_object_mut(), old.as_object()) else { return };
+        for (name, value) in old {
+            remove_what_is_gone(fields.entry(name).or_insert(Value::Null), value);
+        }
+    }
+    let replacing = |(uid, LedgerEdit { old, new })| {
+        let mut patch = json!(new);
+        remove_what_is_gone(&mut patch, &json!(old));
+        (uid, patch)
+    };
+    Value::Object(edits.into_iter().map(replacing).collect())
+}

@@ -1,0 +1,148 @@
+//! The adapter for classic DRA, `resource.k8s.io/v1alpha2`.
+
+use gpu_dra_crds::Handle;
+use gpu_dra_crds::classic::{
+    AllocationMode, AllocationResult, ClaimSchedulingStatus, Consumer, ParametersRef,
+    PodSchedulingContext, ResourceClaim, ResourceClass,
+};
+use gpu_dra_crds::names::{DRIVER, REFUSED_ANNOTATION};
+use gpu_dra_engine::{Engine, ParametersObject};
+use gpu_dra_model::{
+    AllocatedBy, Cause, Claim, ClaimState, Class, Key, Parameters, ParametersKind,
+    SchedulingContext, key,
+};
+use serde_json::{Value, json};
+
+use crate::protocol::{Kind, Object};
+
+/// Tells the engine of an object, or with `None` of its deletion.
+pub(crate) fn set(engine: &mut Engine, kind: Kind, key: &Key, object: Option<Object>) {
+    use ParametersKind::{Compute, Gpu, Mig};
+    let unreadable =
+        |error| Cause::invalid(format!("{:?} cannot be read ({error}); correct it", key.name));
+    match (kind, object) {
+        (_, Some(Object::Claim(it))) => engine.set_claim(key, Some(claim(*it))),
+        (Kind::Claim, None) => engine.set_claim(key, None),
+        (_, Some(Object::Class(it))) => engine.set_class(&key.name, Some(class(&key.name, *it))),
+        (Kind::Class, None) => engine.set_class(&key.name, None),
+        (_, Some(Object::Context(it))) => engine.set_context(key, Some(context(*it))),
+        (Kind::Context, None) => engine.set_context(key, None),
+        (_, Some(Object::NodeState(it))) => engine.set_node_state(&key.name, Some(*it)),
+        (Kind::NodeState, _) => engine.set_node_state(&key.name, None),
+        (Kind::ClassParameters, object) => {
+            let sharable = match object {
+                Some(Object::ClassParameters(it)) => Some(Ok(it.spec.sharable.unwrap_or(true))),
+                Some(Object::Malformed(.., error)) => Some(Err(unreadable(error))),
+                _ => None,
+            };
+            engine.set_sharable(&key.name, sharable);
+        }
+        (kind, object) => {
+            let Some(kind) = [Gpu, Mig, Compute].into_iter().find(|it| kind == (*it).into()) else {
+                return;
+            };
+            let parameters = object.and_then(|object| {
+                let metadata = object.metadata();
+                let (version, generation) =
+                    (key::version_of(metadata), metadata.generation.unwrap_or(0));
+                let (spec, status) = match object {
+                    Object::GpuParameters(it) => (Parameters::gpus(&it.spec), Some(it.status)),
+                    Object::MigParameters(it) => (Parameters::slice(&it.spec), Some(it.status)),
+                    Object::ComputeParameters(it) => {
+                        (Parameters::compute_instance(&it.spec), Some(it.status))
+                    }
+                    Object::Malformed(.., error) => (Err(unreadable(error)), None),
+                    _ => return None,
+                };
+                Some(ParametersObject { version, generation, spec, status })
+            });
+            engine.set_parameters(kind, key, parameters);
+        }
+    }
+}
+
+fn claim(ResourceClaim { metadata, spec, status }: ResourceClaim) -> Claim {
+    let state = match status.allocation {
+        None => ClaimState::Unallocated,
+        Some(result) if status.driver_name != DRIVER => {
+            ClaimState::Foreign(result.available_on_nodes)
+        }
+        Some(result) => match result.handle() {
+            Some(Ok(Handle { node, allocation })) => {
+                ClaimState::Ours { node: Some(node), devices: Some(allocation) }
+            }
+            _ => ClaimState::Ours { node: result.node().map(String::from), devices: None },
+        },
+    };
+    let parameters = spec.parameters_ref.map(|ParametersRef { api_group, kind, name, .. }| {
+        let known = kind.parse().ok().filter(|_| api_group == DRIVER);
+        known.map(|kind| (kind, name)).ok_or_else(|| {
+            Cause::invalid(format!(
+                "parametersRef has apiGroup {api_group:?} and kind {kind:?}; use apiGroup {DRIVER} with \
+                 kind GpuClaimParameters, MigDeviceClaimParameters or ComputeInstanceClaimParameters"
+            ))
+        })
+    });
+    Claim {
+        refusal: metadata.annotations.as_ref().and_then(|all| all.get(REFUSED_ANNOTATION).cloned()),
+        immediate: spec.allocation_mode == AllocationMode::Immediate,
+        class: Some(spec.resource_class_name),
+        parameters,
+        state,
+        reserved_for: status.reserved_for.into_iter().map(|consumer| consumer.uid).collect(),
+        deallocation_requested: status.deallocation_requested,
+        ..Claim::of(&metadata)
+    }
+}
+
+fn class(name: &str, class: ResourceClass) -> Class {
+    let allocated_by = match class.structured_parameters {
+        Some(true) => AllocatedBy::Scheduler,
+        _ if class.driver_name == DRIVER => AllocatedBy::Us,
+        _ => AllocatedBy::OtherDriver,
+    };
+    let parameters = class.parameters_ref.map(|it| match it.api_group.as_str() {
+        DRIVER => Ok(it.name),
+        group => Err(Cause::invalid(format!(
+            "the parametersRef of ResourceClass {name} has apiGroup {group:?}; use {DRIVER}"
+        ))),
+    });
+    Class { allocated_by, nodes: class.suitable_nodes, parameters, ..Class::default() }
+}
+
+fn context(
+    PodSchedulingContext { metadata, mut spec, status }: PodSchedulingContext,
+) -> SchedulingContext {
+    spec.potential_nodes.sort_unstable();
+    SchedulingContext {
+        version: key::version_of(&metadata),
+        owning_pod: key::owning_pod(&metadata).filter(|_| metadata.deletion_timestamp.is_none()),
+        selected: Some(spec.selected_node).filter(|node| !node.is_empty()),
+        potential: spec.potential_nodes,
+        answers: status
+            .resource_claims
+            .into_iter()
+            .map(|it| (it.name, it.unsuitable_nodes))
+            .collect(),
+    }
+}
+
+pub(crate) fn allocated(handle: &Handle, shareable: bool, pod: Option<(String, String)>) -> Value {
+    json!({
+        "driverName": DRIVER,
+        "allocation": AllocationResult::new(handle, shareable),
+        "reservedFor": pod.map(|(name, uid)| [Consumer::pod(&name, &uid)]),
+    })
+}
+
+pub(crate) fn released() -> Value {
+    json!({"driverName": null, "allocation": null, "reservedFor": null, "deallocationRequested": null})
+}
+
+pub(crate) fn answers(all: Vec<(String, Vec<String>)>) -> Value {
+    let answer = |(name, unsuitable_nodes)| ClaimSchedulingStatus { name, unsuitable_nodes };
+    json!({"resourceClaims": Vec::from_iter(all.into_iter().map(answer))})
+}
+
+#[cfg(test)]
+pub(crate) mod tests;

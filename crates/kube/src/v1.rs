@@ -1,0 +1,137 @@
+//! The adapter for `resource.k8s.io/v1`.
+//!
+//! A claim names its devices, and only its node's report says what those names mean. So this keeps
+//! both, and tells the engine of the claim again when the report changes.
+
+mod cel;
+mod convert;
+mod selectors;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use gpu_dra_crds::{Allocation, Devices, NodeAllocationState, WholeGpu};
+use gpu_dra_engine::Engine;
+use gpu_dra_engine::matcher::DeviceMatcher;
+use gpu_dra_model::{Claim, ClaimState, Key};
+use gpu_dra_v1::names::{DRIVER, gpu_device, pool_name};
+use gpu_dra_v1::{Catalog, Granted};
+use serde_json::{Value, json};
+
+use crate::protocol::{Kind, Object};
+pub(crate) use convert::profile_class;
+use selectors::{Inventory, Selectors};
+
+#[derive(Default)]
+pub(crate) struct Adapter {
+    selectors: Arc<Selectors>,
+    granted: BTreeMap<Key, Granted>,
+}
+
+impl Adapter {
+    pub fn matcher(&self) -> Arc<dyn DeviceMatcher> {
+        self.selectors.clone()
+    }
+
+    /// Tells the engine of an object, or with `None` of its deletion.
+    pub fn set(&mut self, engine: &mut Engine, kind: Kind, key: &Key, object: Option<Object>) {
+        match (kind, object) {
+            (_, Some(Object::V1Claim(it))) => {
+                let granted = Granted::of(&it).map(|mut granted| {
+                    granted.reported.clear();
+                    granted
+                });
+                let mut claim = convert::claim(*it);
+                let is_same = self.granted.remove(key) == granted;
+                if let Some(granted) = granted {
+                    let known =
+                        engine.claim(key).filter(|_| is_same).and_then(Claim::devices).cloned();
+                    let devices = known.or_else(|| self.devices(&granted));
+                    claim.state = ClaimState::Ours { node: Some(granted.node.clone()), devices };
+                    self.granted.insert(key.clone(), granted);
+                }
+                engine.set_claim(key, Some(claim));
+            }
+            (Kind::Claim, _) => {
+                self.granted.remove(key);
+                engine.set_claim(key, None);
+            }
+            (Kind::Class, object) => {
+                let class = if let Some(Object::DeviceClass(it)) = object {
+                    Some(convert::class(*it))
+                } else {
+                    None
+                };
+                self.selectors
+                    .set_class(&key.name, class.as_ref().map(|it| it.expressions.clone()));
+                engine.set_class(&key.name, class);
+            }
+            (_, Some(Object::NodeState(it))) => self.set_node_state(engine, &key.name, Some(*it)),
+            (Kind::NodeState, _) => self.set_node_state(engine, &key.name, None),
+            (Kind::TaintRule, object) => {
+                let rule = if let Some(Object::TaintRule(it)) = object { Some(*it) } else { None };
+                self.selectors.set_taint_rule(&key.name, rule);
+                engine.devices_changed();
+            }
+            _ => {}
+        }
+    }
+
+    fn set_node_state(
+        &mut self,
+        engine: &mut Engine,
+        node: &str,
+        state: Option<NodeAllocationState>,
+    ) {
+        let has_other_devices =
+            self.selectors.set_node(node, state.as_ref().map(|it| Inventory::of(&it.status)));
+        engine.set_node_state(node, state);
+        if !has_other_devices {
+            return;
+        }
+        engine.devices_changed();
+        // Those that the report has lost stay as they were.
+        for (key, granted) in self.granted.iter().filter(|(_, it)| it.node == node) {
+            if let (Some(claim), devices @ Some(_)) = (engine.claim(key), self.devices(granted)) {
+                let state = ClaimState::Ours { node: Some(node.into()), devices };
+                engine.set_claim(key, Some(Claim { state, ..claim.clone() }));
+            }
+        }
+    }
+
+    /// What the claim takes, even if the agent will refuse its settings. `None` if that is nothing,
+    /// or not known.
+    fn devices(&self, granted: &Granted) -> Option<Allocation> {
+        fn group<T>(devices: Vec<T>) -> Option<Devices<T>> {
+            (!devices.is_empty()).then_some(Devices { devices })
+        }
+        let status = self.selectors.status(&granted.node)?;
+        let catalog = Catalog::of(&status);
+        granted.allocation(&catalog).ok().filter(|_| !granted.only_watches()).or_else(|| {
+            let held = || granted.held_devices().filter_map(|name| catalog.get(name));
+            let whole = held().filter(|it| it.cut.is_none());
+            held().next().map(|_| Allocation {
+                gpu: group(whole.map(|it| WholeGpu { uuid: it.gpu.uuid.clone() }).collect()),
+                mig: group(held().filter_map(|it| it.slice()).collect()),
+                ..Allocation::default()
+            })
+        })
+    }
+
+    /// The status of a claim that has admin access to every GPU of the node.
+    pub fn admin_access(&self, node: &str, request: &str) -> Value {
+        let status = self.selectors.status(node).unwrap_or_default();
+        let results = status.gpus().map(|gpu| {
+            let device = gpu.device_name.clone().unwrap_or_else(|| gpu_device(gpu.index));
+            json!({"request": request, "driver": DRIVER, "pool": pool_name(node), "device": device, "adminAccess": true})
+        });
+        let here = json!({"key": "metadata.name", "operator": "In", "values": [node]});
+        json!({"allocation": {
+            "devices": {"results": Vec::from_iter(results)},
+            "nodeSelector": {"nodeSelectorTerms": [{"matchFields": [here]}]},
+        }})
+    }
+}
+
+#[cfg(test)]
+mod tests;

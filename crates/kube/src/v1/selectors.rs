@@ -1,0 +1,259 @@
+//! Which devices of each node pass a selector. It is worked out once for each selector and node,
+//! and again when the node's devices or the taint rules change.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use gpu_dra_crds::{AllocatableDevice, NodeAllocationStateStatus};
+use gpu_dra_engine::matcher::{
+    DeviceMatcher, DeviceTaint, EFFORT, Match, Matches, Reads, SelectorError, SelectorFault, Shape,
+};
+use gpu_dra_model::DeviceSelector;
+use gpu_dra_planner::parse_quantity_millis;
+use gpu_dra_v1::names::{DRIVER, pool_name};
+use gpu_dra_v1::{Catalog, Entry, TaintRule, TaintedDevices};
+use k8s_openapi::api::resource::v1::Device;
+use parking_lot::Mutex;
+
+use super::cel::{self, Programs};
+use super::convert::expressions;
+
+/// The engine reads it and the adapter updates it, one after the other.
+#[derive(Default)]
+pub struct Selectors(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    nodes: BTreeMap<String, Inventory>,
+    taint_rules: BTreeMap<String, TaintRule>,
+    /// The expressions of each class, which a taint rule may name.
+    classes: BTreeMap<String, Vec<String>>,
+    programs: Programs,
+    known: BTreeMap<DeviceSelector, Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    by_node: BTreeMap<String, Arc<Matches>>,
+    is_used: bool,
+}
+
+/// All that selectors can see of a node.
+#[derive(PartialEq)]
+pub struct Inventory {
+    /// It has nothing but the GPUs, their idle instances and the profiles.
+    status: Arc<NodeAllocationStateStatus>,
+    is_partitionable: bool,
+}
+
+impl Inventory {
+    pub fn of(status: &NodeAllocationStateStatus) -> Self {
+        let mut allocatable_devices = status.allocatable_devices.clone();
+        for gpu in
+            allocatable_devices.iter_mut().filter_map(|it: &mut AllocatableDevice| it.gpu.as_mut())
+        {
+            gpu.claim = None;
+            gpu.instances.retain(|it| it.when_idle().is_some());
+        }
+        let only_devices = NodeAllocationStateStatus { allocatable_devices, ..Default::default() };
+        Self { status: Arc::new(only_devices), is_partitionable: status.is_partitionable() }
+    }
+}
+
+impl Selectors {
+    pub fn status(&self, node: &str) -> Option<Arc<NodeAllocationStateStatus>> {
+        self.0.lock().nodes.get(node).map(|it| it.status.clone())
+    }
+
+    /// Returns whether that is a change.
+    pub fn set_node(&self, name: &str, inventory: Option<Inventory>) -> bool {
+        let mut state = self.0.lock();
+        let is_new = state.nodes.remove(name) != inventory;
+        state.nodes.extend(inventory.map(|it| (name.into(), it)));
+        state.known.values_mut().take_while(|_| is_new).for_each(|it| _ = it.by_node.remove(name));
+        is_new
+    }
+
+    pub fn set_class(&self, name: &str, expressions: Option<Vec<String>>) {
+        let mut state = self.0.lock();
+        state.classes.remove(name);
+        state.classes.extend(expressions.map(|it| (name.into(), it)));
+        if !state.taint_rules.is_empty() {
+            state.known.clear();
+        }
+    }
+
+    pub fn set_taint_rule(&self, name: &str, rule: Option<TaintRule>) {
+        let keeps_claims_away =
+            |it: &TaintRule| ["NoSchedule", "NoExecute"].contains(&&*it.spec.taint.effect);
+        let mut state = self.0.lock();
+        state.taint_rules.remove(name);
+        state.taint_rules.extend(rule.filter(keeps_claims_away).map(|it| (name.into(), it)));
+        state.known.clear();
+    }
+}
+
+impl DeviceMatcher for Selectors {
+    fn matches(
+        &self,
+        selector: &DeviceSelector,
+        node: &str,
+        effort: &Cell<u64>,
+    ) -> Result<Arc<Matches>, SelectorError> {
+        let state = &mut *self.0.lock();
+        if let Some(known) = state.known.get_mut(selector) {
+            known.is_used = true;
+            if let Some(matches) = known.by_node.get(node) {
+                return Ok(matches.clone());
+            }
+        }
+        let matches = Arc::new(state.match_node(selector, node, effort)?);
+        let known = state.known.entry(selector.clone()).or_default();
+        known.is_used = true;
+        known.by_node.insert(node.into(), matches.clone());
+        Ok(matches)
+    }
+
+    /// They must not let another driver's device through. They may match none of ours at present,
+    /// so it is also enough if they tell the two drivers apart in our favour.
+    fn selects_ours(&self, expressions: &[String]) -> bool {
+        let effort = Cell::new(EFFORT);
+        let [ours, other] = [DRIVER, "other.invalid"].map(|driver| {
+            self.0.lock().programs.pass(expressions, driver, &Device::default(), &effort).ok()
+        });
+        match (ours, other) {
+            (_, Some(true)) => false,
+            (Some(true) | None, Some(false)) => true,
+            _ => {
+                let selector =
+                    DeviceSelector { expressions: expressions.into(), ..Default::default() };
+                let nodes = Vec::from_iter(self.0.lock().nodes.keys().cloned());
+                let has_match = |node: &String| {
+                    self.matches(&selector, node, &effort).map(|it| !it.passed.is_empty())
+                };
+                nodes.iter().map(has_match).map_while(Result::ok).any(|found| found)
+            }
+        }
+    }
+
+    fn reads(&self, expression: &str) -> Reads {
+        self.0.lock().programs.reads(expression)
+    }
+
+    fn forget_unused(&self) {
+        let state = &mut *self.0.lock();
+        state.known.retain(|_, known| std::mem::take(&mut known.is_used));
+        let selected = state.known.keys().flat_map(|selector| &selector.expressions);
+        let wanted: BTreeSet<_> = selected.chain(state.classes.values().flatten()).collect();
+        state.programs.retain(|expression| wanted.contains(expression));
+    }
+}
+
+impl State {
+    fn match_node(
+        &mut self,
+        selector: &DeviceSelector,
+        node: &str,
+        effort: &Cell<u64>,
+    ) -> Result<Matches, SelectorError> {
+        let Some(Inventory { status, is_partitionable }) = self.nodes.get(node) else {
+            return Ok(Matches::default());
+        };
+        let (status, is_partitionable) = (status.clone(), *is_partitionable);
+        let catalog = Catalog::of(&status);
+        let mut alike = BTreeMap::<_, Vec<&Entry>>::new();
+        for entry in catalog.entries() {
+            alike.entry((shape(entry), &entry.gpu.uuid)).or_default().push(entry);
+        }
+        let mut matches = Matches::default();
+        for ((shape, uuid), entries) in alike {
+            let gpu = entries[0].gpu;
+            let is_in_mode = gpu.mig_enabled != (shape == Shape::Whole);
+            // Positions look the same to a selector, unless an instance with a UUID is there.
+            let has_instance = |entry: &&Entry| {
+                gpu.instances.iter().any(|it| entry.cut.is_some_and(|(_, at)| at == it.placement))
+            };
+            let (occupied, empty): (Vec<_>, Vec<_>) =
+                entries.iter().copied().partition(has_instance);
+            let mut found = None;
+            for entry in occupied.into_iter().chain(empty.into_iter().take(1)) {
+                let (device, is_seen) =
+                    (entry.device(), is_in_mode && (is_partitionable || entry.cut.is_none()));
+                match self.programs.pass(&selector.expressions, DRIVER, &device, effort) {
+                    Ok(true) if has_capacity(&device, selector) => found = Some(device),
+                    Ok(_) => {}
+                    // The scheduler does not stumble over a device that is not published.
+                    Err(SelectorError { fault: SelectorFault::Lacks(_), .. }) if !is_seen => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            let Some(device) = found else {
+                matches.rejected.insert(shape);
+                continue;
+            };
+            matches.passed.push(Match {
+                uuid: uuid.clone(),
+                shape,
+                is_published: is_in_mode && gpu.unavailable.is_none(),
+                positions: entries.len(),
+                values: selector.attributes.iter().map(|name| cel::shown(&device, name)).collect(),
+                taints: entries.iter().flat_map(|entry| self.taints(node, entry, effort)).collect(),
+            });
+        }
+        Ok(matches)
+    }
+
+    fn taints(&mut self, node: &str, entry: &Entry, effort: &Cell<u64>) -> Vec<DeviceTaint> {
+        let mut selects = |it: &TaintedDevices| {
+            let is =
+                |field: &Option<String>, value: &str| field.as_ref().is_none_or(|it| it == value);
+            let of_class = it
+                .device_class_name
+                .as_ref()
+                .map_or(Some(&[][..]), |name| Some(self.classes.get(name)?));
+            is(&it.driver, DRIVER)
+                && is(&it.device, &entry.name)
+                && is(&it.pool, &pool_name(node))
+                && of_class.is_some_and(|of_class| {
+                    let all = [of_class, &expressions(&it.selectors)].concat();
+                    all.is_empty()
+                        || matches!(
+                            self.programs.pass(&all, DRIVER, &entry.device(), effort),
+                            Ok(true)
+                        )
+                })
+        };
+        let rules = self
+            .taint_rules
+            .iter()
+            .filter(|(_, it)| it.spec.device_selector.as_ref().is_some_and(&mut selects));
+        let position = entry.cut.map(|(_, at)| at);
+        rules
+            .map(|(name, it)| DeviceTaint {
+                position,
+                taint: it.spec.taint.clone(),
+                rule: name.clone(),
+            })
+            .collect()
+    }
+}
+
+/// Our devices are not shared by capacity, so a request for some only rules out those with less.
+fn has_capacity(device: &Device, selector: &DeviceSelector) -> bool {
+    selector.capacity.iter().all(|(name, wanted)| {
+        let own = device
+            .capacity
+            .as_ref()
+            .and_then(|all| parse_quantity_millis(&all.get(name)?.value.0).ok());
+        own.zip(parse_quantity_millis(wanted).ok()).is_some_and(|(own, wanted)| own >= wanted)
+    })
+}
+
+fn shape(entry: &Entry) -> Shape {
+    entry.cut.map_or(Shape::Whole, |(profile, at)| Shape::Slice {
+        has_suffix: !profile.profile.ends_with("gb"),
+        memory_slices: at.size,
+        profile: profile.profile.clone(),
+    })
+}

@@ -1,0 +1,11 @@
+//! The allocator against an API server in memory. The tests play the scheduler and the agents.
+
+mod admin;
+mod advice;
+mod classes;
+mod messages;
+mod mirror;
+mod requests;
+mod selectors;
+mod timing;
+mod world;

@@ -1,0 +1,175 @@
+//! One stream of changes from all the watches.
+
+use std::fmt::Debug;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt, future};
+use gpu_dra_crds::classic::{PodSchedulingContext, ResourceClaim, ResourceClass};
+use gpu_dra_crds::{
+    ComputeInstanceClaimParameters, DeviceClassParameters, DraApi, GpuClaimParameters,
+    MigDeviceClaimParameters, NodeAllocationState, Shallow,
+};
+use gpu_dra_model::{Node, Pod};
+use k8s_openapi::api::resource::v1;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
+use kube::core::DeserializeGuard;
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::{self, Config, Event, ExponentialBackoff, watcher};
+use kube::{Api, Client, Resource};
+use serde::de::DeserializeOwned;
+
+use crate::protocol::{Change, Kind, Object};
+
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(10);
+/// Short enough that work resumes within moments of the API server's return.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const IF_FORBIDDEN: &str = "run `helm upgrade`, or `kubectl apply -f manifests/rbac` and the same \
+    for its folder classic or v1";
+
+/// Each item is a change, or why the watch has failed. It logs that and tries again by itself.
+type Changes = BoxStream<'static, Result<Change>>;
+
+/// The DRA API that the cluster serves. The error says what is needed.
+pub async fn served_api(client: &Client) -> Result<DraApi> {
+    let answer = tokio::time::timeout(DISCOVERY_TIMEOUT, DraApi::discover(client)).await;
+    let api = answer.context("the API server does not answer in time")?;
+    api.context("cannot reach the API server")?.context(DraApi::NEITHER)
+}
+
+/// Watches all that an allocator reads, with the NodeAllocationStates of one namespace or of all.
+pub fn watch_all(
+    client: &Client,
+    api: DraApi,
+    namespace: Option<&str>,
+) -> impl Stream<Item = Result<Change>> + Unpin + use<> {
+    let all = || client.clone();
+    let states = namespace.map_or_else(|| Api::all(all()), |it| Api::namespaced(all(), it));
+    let running = Config::default().fields("status.phase!=Succeeded,status.phase!=Failed");
+    let of_kind = |kind: &Kind| match (*kind, api) {
+        (Kind::Claim, DraApi::Classic) => every::<ResourceClaim>(*kind, client),
+        (Kind::Claim, DraApi::V1) => shallow::<v1::ResourceClaim>(*kind, client),
+        (Kind::Class, DraApi::Classic) => every::<ResourceClass>(*kind, client),
+        (Kind::Class, DraApi::V1) => shallow::<v1::DeviceClass>(*kind, client),
+        (Kind::ClassParameters, _) => guarded::<DeviceClassParameters>(*kind, Api::all(all())),
+        (Kind::ComputeParameters, _) => {
+            guarded::<ComputeInstanceClaimParameters>(*kind, Api::all(all()))
+        }
+        (Kind::Context, _) => every::<PodSchedulingContext>(*kind, client),
+        (Kind::GpuParameters, _) => guarded::<GpuClaimParameters>(*kind, Api::all(all())),
+        (Kind::MigParameters, _) => guarded::<MigDeviceClaimParameters>(*kind, Api::all(all())),
+        (Kind::Node, _) => every::<Node>(*kind, client),
+        (Kind::NodeState, _) => guarded::<NodeAllocationState>(*kind, states.clone()),
+        (Kind::Pod, _) => watch::<Pod>(*kind, Api::all(all()), &(), running.clone(), Object::from),
+        (Kind::TaintRule, _) => stream::once(taint_rules(all())).flatten().boxed(),
+    };
+    stream::select_all(Kind::of(api).iter().map(of_kind))
+}
+
+trait Watched: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static {}
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static> Watched
+    for K
+{
+}
+
+fn every<K: Watched + Into<Object>>(kind: Kind, client: &Client) -> Changes {
+    watch::<K>(kind, Api::all(client.clone()), &(), Config::default(), K::into)
+}
+
+/// Opaque parameters may nest deeper than the parser reads, and must not stop their whole watch.
+fn shallow<K: Watched + Into<Object>>(kind: Kind, client: &Client) -> Changes {
+    watch(kind, Api::all(client.clone()), &(), Config::default(), |Shallow::<K>(it)| it.into())
+}
+
+/// A custom resource may have been stored under another schema, and must not stop its whole watch.
+fn guarded<K: Watched + Into<Object>>(kind: Kind, api: Api<DeserializeGuard<K>>) -> Changes {
+    watch(kind, api, &(), Config::default(), move |guard| match guard.0 {
+        Ok(object) => object.into(),
+        Err(bad) => Object::Malformed(kind, Box::new(bad.metadata), bad.error),
+    })
+}
+
+/// Most clusters serve none, and they only refine explanations. So where they are not served, or
+/// may not be read, there are none.
+async fn taint_rules(client: Client) -> Changes {
+    for version in ["v1", "v1beta2", "v1alpha3"] {
+        let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(
+            "resource.k8s.io",
+            version,
+            "DeviceTaintRule",
+        ));
+        let api = Api::<DynamicObject>::all_with(client.clone(), &kind);
+        let listed = api.list_metadata(&ListParams::default().limit(1)).await;
+        if !matches!(listed, Err(kube::Error::Api(status)) if [403, 404].contains(&status.code)) {
+            return watch(Kind::TaintRule, api, &kind, Config::default(), |it| {
+                let metadata = Box::new(it.metadata.clone());
+                let unreadable =
+                    |error| Object::Malformed(Kind::TaintRule, metadata, format!("{error}"));
+                serde_json::from_value(serde_json::json!(it))
+                    .map_or_else(unreadable, Object::TaintRule)
+            });
+        }
+    }
+    stream::iter([Ok(Change::Listed(Kind::TaintRule, Vec::new()))]).boxed()
+}
+
+fn watch<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>(
+    kind: Kind,
+    api: Api<K>,
+    of_type: &K::DynamicType,
+    config: Config,
+    convert: impl Fn(K) -> Object + Send + 'static,
+) -> Changes {
+    let (plural, version) = (K::plural(of_type).into_owned(), K::api_version(of_type).into_owned());
+    let describe = move |error: &watcher::Error, if_forbidden: &str| match error {
+        watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 404 => {
+            format!(
+                "the cluster does not serve {plural} {version}; run `kubectl apply -f manifests/crds`"
+            )
+        }
+        watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 403 => {
+            format!("may not list {plural}; {if_forbidden}: {}", status.message)
+        }
+        _ => format!("cannot watch {plural}, trying again: {error}"),
+    };
+    let (mut listed, mut complaints) = (Vec::new(), Complaints::default());
+    let mut step = move |event| {
+        match event {
+            Ok(Event::Apply(object)) => return Some(Ok(Change::Applied(convert(object)))),
+            Ok(Event::Delete(object)) => return Some(Ok(Change::Deleted(convert(object)))),
+            Ok(Event::InitDone) => {
+                return Some(Ok(Change::Listed(kind, std::mem::take(&mut listed))));
+            }
+            Ok(Event::InitApply(object)) => listed.push(convert(object)),
+            Ok(Event::Init) => listed.clear(),
+            // A watch that has merely grown too old goes on with a new list.
+            Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
+            Err(error) => {
+                complaints.log(describe(&error, IF_FORBIDDEN));
+                return Some(Err(anyhow!(describe(&error, "ask for a role that allows it"))));
+            }
+        }
+        None
+    };
+    let pauses =
+        backon::ExponentialBuilder::new().with_min_delay(RETRY_PAUSE).with_max_delay(RETRY_PAUSE);
+    let events = watcher(api, config).backoff(ExponentialBackoff::from(pauses.without_max_times()));
+    events.filter_map(move |event| future::ready(step(event))).boxed()
+}
+
+/// Logs a failure that keeps recurring once a minute, rather than at every try.
+#[derive(Default)]
+pub struct Complaints(Option<(String, Instant)>);
+
+impl Complaints {
+    pub fn log(&mut self, message: String) {
+        let is_repeat = |(last, logged): &(String, Instant)| {
+            *last == message && logged.elapsed() < Duration::from_secs(60)
+        };
+        if !self.0.as_ref().is_some_and(is_repeat) {
+            tracing::warn!("{message}");
+            self.0 = Some((message, Instant::now()));
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The allocator's own types, and their conversions from the API types that have one version.
+
+mod claim;
+pub mod classes;
+pub mod compute;
+mod constraints;
+mod devices;
+pub mod gpu;
+pub mod key;
+mod node;
+mod parameters;
+mod pod;
+mod reason;
+mod resources;
+mod taint;
+
+pub use claim::*;
+pub use devices::*;
+pub use key::{Key, Uid, Version, WorkloadId};
+pub use node::{Node, NodeInfo};
+pub use parameters::{Parameters, ParametersKind};
+pub use pod::{ClaimSource, Pod, PodInfo};
+pub use reason::{Cause, Reason};
+pub use resources::Needs;
+pub use taint::{Taint, Toleration};

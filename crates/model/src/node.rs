@@ -1,0 +1,70 @@
+//! The parts of a Node that decide whether a pod can run there.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::resources::{Quantities, Resources};
+use crate::taint::Taint;
+
+const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
+
+gpu_dra_crds::resource! {
+    /// A Node, less what the controller does not read.
+    Node in "", "v1", "nodes", ClusterResourceScope {
+        spec as "spec": NodeSpec,
+        status as "status": NodeStatus,
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeSpec {
+    unschedulable: bool,
+    taints: Vec<Taint>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeStatus {
+    allocatable: Quantities,
+    conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct NodeInfo {
+    pub ready: bool,
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    pub allocatable: Resources,
+}
+
+impl NodeInfo {
+    pub fn is_cordoned(&self) -> bool {
+        self.taints.iter().any(|taint| taint.key == CORDON_TAINT)
+    }
+}
+
+impl From<Node> for NodeInfo {
+    fn from(Node { metadata, spec, status }: Node) -> Self {
+        let mut taints = spec.taints;
+        if spec.unschedulable {
+            let effect = "NoSchedule".into();
+            taints.push(Taint { key: CORDON_TAINT.into(), value: String::new(), effect });
+        }
+        let not_ready = |it: &Condition| it.r#type == "Ready" && it.status != "True";
+        Self {
+            ready: !status.conditions.iter().any(not_ready),
+            labels: metadata.labels.unwrap_or_default(),
+            taints,
+            allocatable: Resources::parse(&status.allocatable),
+        }
+    }
+}

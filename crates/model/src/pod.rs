@@ -1,0 +1,214 @@
+//! The parts of a Pod that decide where it can run. The `Pod` of `k8s-openapi` is far larger, and
+//! drops `resourceClaims[].source`.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::NodeSelector;
+use serde::{Deserialize, Serialize};
+
+use crate::constraints::Constraints;
+use crate::key::{self, Uid};
+use crate::resources::{HostPort, Needs, Quantities, Resources};
+use crate::taint::Toleration;
+
+gpu_dra_crds::resource! {
+    /// A Pod, less what the controller does not read.
+    Pod in "", "v1", "pods", NamespaceResourceScope {
+        spec as "spec": PodSpec,
+        status as "status": PodStatus,
+    }
+}
+
+/// Declares structs whose fields may all be absent.
+macro_rules! wire {
+    ($($vis:vis struct $name:ident $fields:tt)*) => {$(
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        $vis struct $name $fields
+    )*};
+}
+
+wire! {
+    pub struct PodSpec {
+        node_name: String,
+        priority: i32,
+        containers: Vec<Container>,
+        init_containers: Vec<Container>,
+        resources: Requests,
+        overhead: Quantities,
+        node_selector: BTreeMap<String, String>,
+        affinity: Affinity,
+        tolerations: Vec<Toleration>,
+        topology_spread_constraints: Vec<Unread>,
+        volumes: Vec<Volume>,
+        resource_claims: Vec<ClaimEntry>,
+    }
+    pub struct PodStatus { phase: String, conditions: Vec<Condition>, resource_claim_statuses: Vec<ClaimStatus> }
+    struct Condition { r#type: String, status: String, reason: String }
+    struct Container { resources: Requests, ports: Vec<Port>, restart_policy: String }
+    struct Requests { requests: Quantities }
+    struct Port {
+        host_port: i32,
+        #[serde(rename = "hostIP")]
+        host_ip: String,
+        protocol: Option<String>,
+    }
+    struct Affinity {
+        node_affinity: NodeAffinity,
+        pod_affinity: PodAffinity,
+        pod_anti_affinity: PodAffinity,
+    }
+    struct NodeAffinity {
+        required_during_scheduling_ignored_during_execution: Option<NodeSelector>,
+        preferred_during_scheduling_ignored_during_execution: Vec<Unread>,
+    }
+    struct PodAffinity {
+        required_during_scheduling_ignored_during_execution: Vec<Unread>,
+        preferred_during_scheduling_ignored_during_execution: Vec<Unread>,
+    }
+    struct Volume { persistent_volume_claim: Option<Unread>, ephemeral: Option<Unread> }
+    struct ClaimEntry {
+        name: String,
+        source: Source,
+        // Since Kubernetes 1.31 the source's fields stand in the entry itself.
+        #[serde(flatten)]
+        inline: Source,
+    }
+    struct Source { resource_claim_name: Option<String>, resource_claim_template_name: String }
+    struct ClaimStatus { name: String, resource_claim_name: Option<String> }
+    struct Unread {}
+}
+
+#[derive(Debug, PartialEq)]
+pub struct PodInfo {
+    pub uid: Uid,
+    pub created: i64,
+    pub priority: i32,
+    /// The node that it is bound to.
+    pub node: Option<String>,
+    pub deleting: bool,
+    /// The scheduler has tried it, and found no node.
+    pub turned_down: bool,
+    pub claims: Vec<PodClaim>,
+    /// Affinities, spread or preferred nodes, which only the scheduler can weigh.
+    pub has_scheduling_constraints: bool,
+    pub has_volume_claims: bool,
+    pub needs: Needs,
+    pub constraints: Constraints,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct PodClaim {
+    /// The name in `spec.resourceClaims`.
+    pub entry: String,
+    /// The name of the ResourceClaim.
+    pub name: String,
+    pub source: ClaimSource,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum ClaimSource {
+    Named,
+    /// Made from the template of this name. It counts only if the pod owns it.
+    Template(String),
+}
+
+impl PodInfo {
+    /// Such as `nvidia.com/gpu`, with how many of each.
+    pub fn extended_resources(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.needs.resources.extended()
+    }
+
+    /// `None` for a pod that has finished, and so needs nothing any more.
+    pub fn of(Pod { metadata, spec, status }: Pod) -> Option<Self> {
+        if matches!(status.phase.as_str(), "Succeeded" | "Failed") {
+            return None;
+        }
+        let name = metadata.name.as_deref().unwrap_or_default();
+        let claims: Vec<_> =
+            spec.resource_claims.iter().filter_map(|entry| entry.resolve(name, &status)).collect();
+        let needs = spec.needs();
+        let Affinity { node_affinity, pod_affinity, pod_anti_affinity } = spec.affinity;
+        let has_scheduling_constraints = pod_affinity != PodAffinity::default()
+            || pod_anti_affinity != PodAffinity::default()
+            || !node_affinity.preferred_during_scheduling_ignored_during_execution.is_empty()
+            || !spec.topology_spread_constraints.is_empty();
+        let constraints = if claims.is_empty() && needs.resources.extended().next().is_none() {
+            Constraints::default()
+        } else {
+            Constraints {
+                labels: spec.node_selector,
+                affinity: node_affinity.required_during_scheduling_ignored_during_execution,
+                tolerations: spec.tolerations,
+            }
+        };
+        Some(Self {
+            uid: key::uid_of(&metadata),
+            created: key::created(&metadata),
+            priority: spec.priority,
+            node: Some(spec.node_name).filter(|node| !node.is_empty()),
+            deleting: metadata.deletion_timestamp.is_some(),
+            turned_down: status.conditions.iter().any(Condition::turns_down),
+            claims,
+            has_scheduling_constraints,
+            has_volume_claims: spec.volumes.iter().any(|volume| *volume != Volume::default()),
+            needs,
+            constraints,
+        })
+    }
+}
+
+impl Condition {
+    fn turns_down(&self) -> bool {
+        self.r#type == "PodScheduled" && self.status == "False" && self.reason != "SchedulingGated"
+    }
+}
+
+impl ClaimEntry {
+    fn resolve(&self, pod: &str, status: &PodStatus) -> Option<PodClaim> {
+        let generated = status.resource_claim_statuses.iter().find(|it| it.name == self.name);
+        let given = if self.source == Source::default() { &self.inline } else { &self.source };
+        let template = || ClaimSource::Template(given.resource_claim_template_name.clone());
+        let (name, source) = match (&given.resource_claim_name, generated) {
+            (Some(name), _) => (name.clone(), ClaimSource::Named),
+            (None, Some(status)) => (status.resource_claim_name.clone()?, template()),
+            // Kubernetes 1.27 records no name and always uses this one.
+            (None, None) => (format!("{pod}-{}", self.name), template()),
+        };
+        Some(PodClaim { entry: self.name.clone(), name, source })
+    }
+}
+
+impl PodSpec {
+    /// The scheduler's sum: sidecars run beside everything that starts after them, and other init
+    /// containers one at a time. What the pod itself requests stands in for that sum.
+    fn needs(&self) -> Needs {
+        let (mut running, mut peak) = (Needs::default(), Resources::default());
+        for container in &self.init_containers {
+            if container.restart_policy == "Always" {
+                running.add(&container.needs());
+            } else {
+                let mut at_once = container.needs().resources;
+                at_once.add(&running.resources);
+                peak.raise_to(&at_once);
+            }
+        }
+        self.containers.iter().for_each(|container| running.add(&container.needs()));
+        running.resources.raise_to(&peak);
+        running.resources.overwrite(&Resources::parse(&self.resources.requests));
+        running.resources.add(&Resources::parse(&self.overhead));
+        running.resources.add(&Resources::one_pod());
+        running
+    }
+}
+
+impl Container {
+    fn needs(&self) -> Needs {
+        let ports = self.ports.iter().filter(|port| port.host_port > 0).map(|port| HostPort {
+            address: Some(port.host_ip.clone()).filter(|ip| !matches!(ip.as_str(), "" | "0.0.0.0")),
+            protocol: port.protocol.clone().unwrap_or_else(|| "TCP".into()),
+            number: port.host_port,
+        });
+        Needs { resources: Resources::parse(&self.resources.requests), ports: ports.collect() }
+    }
+}

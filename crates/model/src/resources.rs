@@ -1,0 +1,118 @@
+//! CPU, memory, host ports and whatever else a pod takes from its node.
+
+use std::collections::BTreeMap;
+
+use gpu_dra_planner::parse_quantity_millis;
+
+/// Quantities by resource name, as the API writes them.
+pub type Quantities = BTreeMap<String, String>;
+
+/// Amounts in thousandths. There are few, and every pod of the cluster has some, so no map.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Resources(Vec<(String, u128)>);
+
+impl Resources {
+    pub fn parse(quantities: &Quantities) -> Self {
+        let amount = |text: &str| parse_quantity_millis(text).map_or(u64::MAX.into(), u128::from);
+        Self(quantities.iter().map(|(name, text)| (name.clone(), amount(text))).collect())
+    }
+
+    pub fn one_pod() -> Self {
+        Self(vec![("pods".into(), 1000)])
+    }
+
+    /// Those with a domain, such as `nvidia.com/gpu`, in whole units.
+    pub fn extended(&self) -> impl Iterator<Item = (&str, u32)> {
+        let extended = self.0.iter().filter(|(name, _)| name.contains('/'));
+        extended.map(|(name, it)| (name.as_str(), it.div_ceil(1000).try_into().unwrap_or(u32::MAX)))
+    }
+
+    pub fn get(&self, name: &str) -> Option<u128> {
+        self.0.iter().find(|(own, _)| own == name).map(|(_, amount)| *amount)
+    }
+
+    fn combine(&mut self, other: &Self, operation: fn(u128, u128) -> u128) {
+        for (name, amount) in &other.0 {
+            match self.0.iter_mut().find(|(own, _)| own == name) {
+                Some((_, own)) => *own = operation(*own, *amount),
+                None => self.0.push((name.clone(), operation(0, *amount))),
+            }
+        }
+        self.0.retain(|(_, amount)| *amount > 0);
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.combine(other, u128::saturating_add);
+    }
+
+    pub fn overwrite(&mut self, other: &Self) {
+        self.combine(other, |_, other| other);
+    }
+
+    pub fn raise_to(&mut self, other: &Self) {
+        self.combine(other, u128::max);
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HostPort {
+    /// `None` for all of the node's addresses.
+    pub address: Option<String>,
+    pub protocol: String,
+    pub number: i32,
+}
+
+impl HostPort {
+    fn collides_with(&self, other: &Self) -> bool {
+        self.number == other.number
+            && self.protocol == other.protocol
+            && (self.address.is_none() || other.address.is_none() || self.address == other.address)
+    }
+}
+
+/// What one pod, or several together, take from a node.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Needs {
+    pub resources: Resources,
+    pub ports: Vec<HostPort>,
+}
+
+impl Needs {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.resources.add(&other.resources);
+        self.ports.extend_from_slice(&other.ports);
+    }
+
+    pub fn subtract(&mut self, other: &Self) {
+        self.resources.combine(&other.resources, u128::saturating_sub);
+        for port in &other.ports {
+            if let Some(position) = self.ports.iter().position(|own| own == port) {
+                self.ports.swap_remove(position);
+            }
+        }
+    }
+
+    /// `may_lack` picks the resources that the node need not have any of.
+    pub fn fit(
+        &self,
+        used: Option<&Self>,
+        all: &Resources,
+        may_lack: impl Fn(&str) -> bool,
+    ) -> bool {
+        let resource_fits = |(name, amount): &(String, u128)| {
+            let taken = used.and_then(|used| used.resources.get(name)).unwrap_or(0);
+            match all.get(name).unwrap_or(0) {
+                0 => may_lack(name),
+                all => taken.saturating_add(*amount) <= all,
+            }
+        };
+        let port_is_free = |port: &HostPort| {
+            !used.is_some_and(|used| used.ports.iter().any(|taken| taken.collides_with(port)))
+        };
+        self.resources.0.iter().all(resource_fits) && self.ports.iter().all(port_is_free)
+    }
+}
