@@ -8,6 +8,7 @@ mod claims;
 mod families;
 mod library;
 mod pods;
+mod rewrite;
 #[cfg(test)]
 mod tests;
 
@@ -96,7 +97,7 @@ fn convert(documents: Vec<Document>, namespace: Option<&str>) -> Result<Vec<Conv
             ),
             Role::Class(class) => match claims::class(&input.object, class, &library, &mut output.gaps) {
                 Ok(class) => output.object = class,
-                Err(why) => output.stays(&why),
+                Err(why) => output.stays(why),
             },
             Role::ClassParameters(_) if library.is_named_by_a_class(&input.key.name) => output.object = None,
             Role::ClassParameters(sharable) => {
@@ -130,7 +131,7 @@ impl Converted {
         }
     }
 
-    fn stays(&mut self, why: &str) {
+    fn stays(&mut self, why: impl std::fmt::Display) {
         self.gaps.push(Gap::Missing(format!("printed as it was: {why}")));
     }
 

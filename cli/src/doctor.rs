@@ -11,6 +11,7 @@ mod tests;
 
 use anyhow::Result;
 use gpu_dra_crds::DraApi;
+use gpu_dra_daemon::finding::{Entry, Finding, Verdict};
 use kube::Client;
 use serde::Serialize;
 
@@ -28,47 +29,11 @@ struct Report {
     findings: Vec<Entry>,
 }
 
-#[derive(Serialize)]
-struct Entry {
-    check: &'static str,
-    #[serde(flatten)]
-    finding: Finding,
-}
-
-#[derive(Clone, Debug, Serialize)]
-struct Finding {
-    result: Verdict,
-    message: String,
-    /// `None` where nothing needs doing, or where the message of an agent already says what.
-    remedy: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-enum Verdict {
-    Failed,
-    Warning,
-    /// It cannot be seen from here.
-    Unknown,
-    Ok,
-}
-
-impl Verdict {
-    fn because(self, message: impl Into<String>) -> Finding {
-        Finding { result: self, message: message.into(), remedy: None }
-    }
-}
-
-impl Finding {
-    fn remedy(self, remedy: impl Into<String>) -> Self {
-        Self { remedy: Some(remedy.into()), ..self }
-    }
-}
-
 /// The findings, or why the facts that they need could not be read.
-type Findings<'a> = Result<Vec<Finding>, &'a String>;
+type Findings<'a> = Result<Vec<Finding>, &'a anyhow::Error>;
 
 /// `problems`, or else that all is well.
-fn unless_any<'a>(problems: Vec<Finding>, well: impl Into<String>) -> Findings<'a> {
+fn unless_any<'a>(problems: Vec<Finding>, well: impl ToString) -> Findings<'a> {
     Ok(if problems.is_empty() { vec![Verdict::Ok.because(well)] } else { problems })
 }
 
@@ -82,7 +47,12 @@ impl Report {
     fn of(facts: &Facts) -> Self {
         let may_be_classic =
             facts.minor().is_some_and(|it| installation::CLASSIC_MINORS.contains(&it));
-        let api = facts.api.clone().ok().flatten().or(may_be_classic.then_some(DraApi::Classic));
+        let api = facts
+            .api
+            .as_ref()
+            .ok()
+            .and_then(|api| *api)
+            .or(may_be_classic.then_some(DraApi::Classic));
         let (gates, class, slices) = match api {
             Some(DraApi::Classic) => {
                 (Some(&gates::CLASSIC[..]), Some(installation::class(facts)), None)
@@ -106,7 +76,8 @@ impl Report {
         ];
         let checks = checks.into_iter().filter_map(|(check, findings)| Some((check, findings?)));
         let entries = checks.flat_map(|(check, findings)| {
-            let mut findings = findings.unwrap_or_else(|why| vec![Verdict::Unknown.because(why)]);
+            let unknown = |why| vec![Verdict::Unknown.because(format!("{why:#}"))];
+            let mut findings = findings.unwrap_or_else(unknown);
             findings.sort_by_key(|finding| finding.result);
             findings.into_iter().map(move |finding| Entry { check, finding })
         });

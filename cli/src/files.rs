@@ -68,6 +68,10 @@ pub fn bytes_of(file: &Path) -> io::Result<Vec<u8>> {
 pub fn parse(bytes: &[u8]) -> Result<Vec<Value>> {
     // Files that were joined with cat have a byte order mark in the middle too.
     let text = decode(bytes).replace('\u{feff}', "");
+    ensure!(
+        !text.contains('\0'),
+        "this is not text; save it as UTF-8, or as UTF-16 with a byte order mark"
+    );
     // `jq` prints objects one after another, which kubectl takes and YAML does not.
     let json: Result<Vec<Value>, _> =
         serde_json::Deserializer::from_str(&text).into_iter().collect();
@@ -89,18 +93,10 @@ fn yaml(text: &str) -> Result<Vec<Value>> {
         .map_err(|error| anyhow!("{}", error.without_snippet()))
 }
 
-/// Windows PowerShell's `>` writes UTF-16. Other stray bytes can only be in comments and free text.
+/// Windows PowerShell's `>` writes UTF-16 with a byte order mark. Other stray bytes can only be in
+/// comments and free text.
 pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>(),
-        )
-    };
-    match bytes {
-        [0xFF, 0xFE, ..] | [1..=127, 0, ..] => utf16(u16::from_le_bytes),
-        [0xFE, 0xFF, ..] | [0, 1..=127, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    }
+    encoding_rs::UTF_8.decode(bytes).0.into_owned()
 }
 
 fn collect(document: Value, objects: &mut Vec<Value>) -> Result<()> {

@@ -1,21 +1,23 @@
 //! `kubectl gpu status`.
 
-pub mod picture;
 pub mod report;
 #[cfg(test)]
 mod tests;
+pub mod text;
 
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
+use backon::ExponentialBuilder;
 use futures::StreamExt;
 use gpu_dra_crds::NodeAllocationState;
 use kube::core::DeserializeGuard;
+use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event, watcher};
 use kube::{Api, Client, ResourceExt};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
 use crate::connect::{node_states, readable, unknown_node};
 use crate::output::{self, complain};
@@ -23,7 +25,8 @@ use report::Report;
 
 /// Changes come in bursts, and are drawn together.
 const GATHER: Duration = Duration::from_millis(200);
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const WATCH_BACKOFF: ExponentialBuilder =
+    ExponentialBuilder::new().with_max_delay(Duration::from_secs(1)).without_max_times();
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -64,7 +67,7 @@ pub async fn run(client: Client, namespace: Option<String>, options: Options) ->
             &format!("no claim of namespace {namespace} holds a GPU; -A shows all GPUs"),
         );
     }
-    options.output.print(&report, |style| picture::draw(&report, style))
+    options.output.print(&report, |style| text::draw(&report, style))
 }
 
 /// Ends only when nobody reads any more.
@@ -74,7 +77,8 @@ async fn watch(
     report: impl Fn(Vec<NodeAllocationState>) -> Report,
 ) -> Result<()> {
     let api = Api::<DeserializeGuard<NodeAllocationState>>::all(client);
-    let mut events = watcher(api, watcher::Config::default()).boxed();
+    let backoff = watcher::ExponentialBackoff::from(WATCH_BACKOFF);
+    let mut events = watcher(api, watcher::Config::default()).backoff(backoff).boxed();
     let key = |state: &DeserializeGuard<NodeAllocationState>| (state.namespace(), state.name_any());
     let (mut states, mut listed) = (BTreeMap::new(), BTreeMap::new());
     let (mut shown, mut draw_at, mut is_cut_off) = (None, None, false);
@@ -84,7 +88,7 @@ async fn watch(
             () = sleep_until(draw_at.unwrap_or_else(Instant::now)), if draw_at.is_some() => {
                 draw_at = None;
                 let report = report(states.values().flatten().cloned().collect());
-                let text = output.render(&report, |style| picture::draw(&report, style))?;
+                let text = output.render(&report, |style| text::draw(&report, style))?;
                 if shown.as_ref() != Some(&text)
                     && write!(std::io::stdout(), "{}{text}", output.separator(shown.is_none())).is_err()
                 {
@@ -107,14 +111,10 @@ async fn watch(
                 (listed, is_cut_off) = (BTreeMap::new(), was_cut_off);
                 continue;
             }
+            Err(_) if was_cut_off => continue,
             Err(error) => {
-                if !was_cut_off {
-                    complain(
-                        "warning",
-                        &format!("this may be out of date until the watch is back: {error}"),
-                    );
-                }
-                sleep(RETRY_PAUSE).await;
+                let stale = format!("this may be out of date until the watch is back: {error}");
+                complain("warning", &stale);
                 continue;
             }
         }

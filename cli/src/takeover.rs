@@ -19,8 +19,12 @@ use serde_json::Value;
 
 use crate::output::{self, say};
 use backup::{Backup, Phase};
-use cluster::{CLASSIC, Cluster, Definition, NODE_STATES, OURS};
+use cluster::{Cluster, Definition, NODE_STATES};
 use convert::Converted;
+
+/// The versions of the NodeAllocationState in NVIDIA's driver and in gpu-dra.
+const CLASSIC: &str = "v1alpha1";
+const OURS: &str = "v1alpha2";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -78,9 +82,7 @@ impl Takeover {
     async fn advance(&self, earlier: Option<Backup>) -> Result<()> {
         let path = &self.options.backup;
         let present = self.cluster.definition(NODE_STATES).await?;
-        let classic = present
-            .as_ref()
-            .filter(|definition| definition.serves(CLASSIC) && !definition.is_leaving());
+        let classic = present.as_ref().filter(|it| it.serves(CLASSIC));
         let mut backup = match (earlier, classic) {
             (Some(Backup { phase: Phase::Reverting { .. }, .. }), _) => {
                 bail!(
@@ -138,11 +140,8 @@ impl Takeover {
         if !assume_stopped {
             running::refuse_ready_nodes(&node_states)?;
         }
-        let namespace = self
-            .namespace
-            .as_deref()
-            .or(earlier.as_ref().map(|it| &*it.namespace))
-            .unwrap_or(DEFAULT_NAMESPACE);
+        let before = earlier.as_ref().map(|it| &*it.namespace);
+        let namespace = self.namespace.as_deref().or(before).unwrap_or(DEFAULT_NAMESPACE);
         warn(convert::to_ours(&node_states, namespace)?);
 
         let mut definitions = Vec::new();
@@ -169,10 +168,7 @@ impl Takeover {
             return say("The takeover is already reverted.");
         }
         let present = self.cluster.definition(NODE_STATES).await?;
-        if present
-            .as_ref()
-            .is_some_and(|it| Some(it.uid()) == backup.classic_uid() && !it.is_leaving())
-        {
+        if present.as_ref().is_some_and(|it| it.is_still(backup.classic_uid())) {
             backup.enter(Phase::Reverted, path)?;
             return say("The takeover had changed nothing yet.");
         }
@@ -180,9 +176,7 @@ impl Takeover {
         running::refuse_pods(&self.cluster, running::GPU_DRA).await?;
         running::refuse_leader(&self.cluster, &backup.namespace).await?;
 
-        let ours = present
-            .as_ref()
-            .filter(|definition| definition.serves(OURS) && !definition.is_leaving());
+        let ours = present.as_ref().filter(|it| it.serves(OURS));
         let (node_states, source) = match (&backup.phase, ours) {
             (Phase::Reverting { node_states, source }, _)
                 if ours.is_none_or(|it| source.as_deref() != Some(it.uid())) =>
@@ -194,10 +188,8 @@ impl Takeover {
             (_, Some(ours)) => {
                 let mut today = self.cluster.node_states(ours, OURS).await?;
                 today.retain(|state| state["metadata"]["namespace"] == backup.namespace);
-                (
-                    warn(convert::to_classic(&today, &backup.node_states)?),
-                    Some(ours.uid().to_owned()),
-                )
+                let classic = warn(convert::to_classic(&today, &backup.node_states)?);
+                (classic, Some(ours.uid().to_owned()))
             }
             (_, None) => bail!(
                 "gpu-dra's NodeAllocationState CRD is gone, and the ledgers in {path:?} may be out of date; apply \
@@ -225,7 +217,7 @@ impl Takeover {
         version: &str,
         states: &[Value],
     ) -> Result<()> {
-        if let Some(old) = present.filter(|it| it.is_leaving() || !it.serves(version)) {
+        if let Some(old) = present.filter(|it| !it.serves(version)) {
             self.cluster.delete(&old).await?;
             say("Deleted the old NodeAllocationState CRD.")?;
         }
@@ -245,10 +237,8 @@ impl Takeover {
 }
 
 fn node_states_of(definitions: &[Definition]) -> Result<&Definition> {
-    definitions
-        .iter()
-        .find(|it| it.name() == NODE_STATES)
-        .context("the backup lacks the NodeAllocationState CRD")
+    let found = definitions.iter().find(|it| it.name() == NODE_STATES);
+    found.context("the backup lacks the NodeAllocationState CRD")
 }
 
 fn warn(converted: Converted) -> Vec<Value> {

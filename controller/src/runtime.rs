@@ -38,7 +38,7 @@ impl Controller {
         let Some(election) = election else { return self.lead(&Term::endless()).await };
         loop {
             // A standby is ready, or a rolling update would wait for it for ever.
-            self.readiness.set(Ok(()));
+            self.readiness.set(None);
             // Each term starts from fresh lists, since another leader may have been at work.
             let term = election.win().await;
             tokio::select! {
@@ -56,7 +56,7 @@ impl Controller {
                 Ok(api) => return api,
                 Err(error) => format!("{error:#}"),
             };
-            self.readiness.set(Err(complaint.clone()));
+            self.readiness.set(Some(complaint.clone()));
             complaints.log(complaint);
             sleep(Duration::from_secs(1)).await;
         }
@@ -76,7 +76,7 @@ impl Controller {
     /// Ends when the cluster no longer serves `api`.
     async fn drive(&self, api: DraApi, term: &Term) {
         let Self { client, flags, readiness, metrics } = self;
-        readiness.set(Err("filling the caches; if this lasts, the log says why".into()));
+        readiness.set(Some("filling the caches; if this lasts, the log says why".into()));
         let (start, started) = (Instant::now(), jiff::Timestamp::now());
         let mut allocator = Allocator::new(api, Settings { started, ..flags.settings() });
         let mut changes = watch_all(client, api, Some(&flags.namespace));
@@ -120,7 +120,7 @@ impl Controller {
             }
             if allocator.is_synced() && !was_synced {
                 tracing::info!("caches are filled; allocating");
-                readiness.set(Ok(()));
+                readiness.set(None);
                 metrics.leader.set(1);
             }
             allocator

@@ -6,6 +6,7 @@
 mod calls;
 mod claims;
 mod conditions;
+mod debounce;
 mod gpus;
 mod hardware;
 mod health;
@@ -19,8 +20,6 @@ mod readiness;
 mod release;
 mod report;
 mod results;
-mod rush;
-mod settings;
 mod sharing;
 mod specs;
 mod status;
@@ -33,9 +32,7 @@ use std::time::Duration;
 
 use gpu_dra_crds::{AllocatedClaim, ClaimInfo};
 
-use crate::{Checkpoint, Config, Decision, Event, Now, Step, Stored};
-
-pub use settings::NodeSettings;
+use crate::{Checkpoint, Config, Decision, Event, NodeSettings, Now, Step, Stored};
 
 #[derive(Clone, Debug)]
 pub struct Agent {
@@ -106,12 +103,7 @@ impl Agent {
             Event::Fault { uuid, kind } => self.note_fault(uuid, kind, now),
             Event::DriverLoaded(result) => self.driver_loaded(result, now),
             Event::CommonEditsChecked(check) => self.specs.see_common_edits(check),
-            Event::HoldersFound { index, holders } => {
-                self.gpus
-                    .get_mut(index as usize)
-                    .into_iter()
-                    .for_each(|gpu| gpu.see_holders(&holders));
-            }
+            Event::HoldersFound { index, holders } => self.see_holders(index as usize, &holders),
             Event::GpuDone { index, result } => self.gpu_done(index as usize, result, now),
             Event::Saved(result) => self.journal.saved(result, now),
             Event::SpecsListed(result) => self.specs.listed(result, &self.config, now),

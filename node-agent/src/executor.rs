@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use gpu_dra_agent::{Agent, Checkpoint, Event, Now, Step};
+use gpu_dra_agent::{Agent, Checkpoint, Device, Event, Now, Step, StepError, StepResult};
 use gpu_dra_crds::{DraApi, NodeAllocationStateStatus};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -50,8 +50,8 @@ pub async fn run(options: &Options, node: &str) -> anyhow::Result<()> {
     std::mem::forget(lock);
     specs.sweep();
     let (stored, served) = (store.recover()?, api.served().await);
-    let last_door = stored.checkpoint.as_ref().map_or(DraApi::Classic, Checkpoint::dra_api);
-    let dra_api = served.unwrap_or(Some(last_door));
+    let last_api = stored.checkpoint.as_ref().map_or(DraApi::Classic, Checkpoint::dra_api);
+    let dra_api = served.unwrap_or(Some(last_api));
     (config.dra_api, api.dra_api) = (dra_api, dra_api);
     if let Some(usage) = metrics.usage.clone() {
         tokio::spawn(usage.follow_pods(api.clone(), config.rescan_interval));
@@ -135,7 +135,7 @@ async fn become_the_only_agent(store: &Store, metrics: &Metrics) -> anyhow::Resu
         if !std::mem::replace(&mut has_said_so, true) {
             info!("another agent is running on this node; waiting for it to stop");
             // An update that surges stops the old agent only once the new one is ready.
-            metrics.readiness.set(Ok(()));
+            metrics.readiness.set(None);
         }
         sleep(LOCK_POLL).await;
     }
@@ -197,7 +197,7 @@ impl Executor {
             let decision = agent.decide(now());
             decision.steps.into_iter().for_each(|step| self.start(step));
             wake_at = decision.wake_at.map(|elapsed| started + elapsed);
-            self.metrics.set_ready(agent.readiness());
+            self.metrics.set_ready(agent.why_unready());
             self.calls.set_health(agent.device_health());
             self.metrics.usage.iter().for_each(|usage| usage.set_devices(agent.claimed_devices()));
         }
@@ -223,13 +223,11 @@ impl Executor {
                 spawn(
                     done,
                     async move { Event::ClaimRead { ticket, result: api.read(&claim).await } },
-                );
+                )
             }
-            Step::FindPods(claim) => {
-                spawn(done, async move {
-                    Event::PodsFound { pods: api.pods_of(&claim).await, uid: claim.uid }
-                });
-            }
+            Step::FindPods(claim) => spawn(done, async move {
+                Event::PodsFound { pods: api.pods_of(&claim).await, uid: claim.uid }
+            }),
             Step::CreateNodeState => {
                 spawn(done, async move { Event::Published(api.create().await) })
             }
@@ -257,17 +255,9 @@ impl Executor {
                 host.driver.get().inspect(|driver| host.check_common_edits(driver, &events));
                 Event::SpecsListed(host.specs.list())
             }),
-            Step::WriteSpec { uid, devices } => blocking(done, move || {
-                let Host { specs, proc_root, sharing, .. } = &*host;
-                Event::SpecChanged(specs.write(
-                    &uid,
-                    &devices,
-                    host.driver(),
-                    host.common_edits.get(),
-                    proc_root,
-                    &sharing.host,
-                ))
-            }),
+            Step::WriteSpec { uid, devices } => {
+                blocking(done, move || Event::SpecChanged(host.write_spec(&uid, &devices)))
+            }
             Step::Share { uid, settings, is_recheck } => blocking(done, move || {
                 let result = settings.iter().try_for_each(|(id, settings)| {
                     host.sharing.apply(id, settings, is_recheck, host.driver())
@@ -327,7 +317,10 @@ fn failure_of(event: &Event) -> Option<&str> {
         | Event::SlicesProbed(Err(error))
         | Event::SlicesWritten(Err(error))
         | Event::DevicesReported { result: Err(error), .. }
-        | Event::Published(Err(error)) => (error != api::CONFLICT).then_some(error),
+        | Event::Published(Err(error)) => match error {
+            StepError::Conflict => None,
+            StepError::Failed(message) => Some(message),
+        },
         _ => None,
     }
 }
@@ -338,12 +331,19 @@ impl Host {
     }
 
     fn load_driver(&self, events: &Events) -> Event {
-        Event::DriverLoaded(self.root.load(&self.proc_root).map(|loaded| {
+        Event::DriverLoaded(Installation::load(&self.root, &self.proc_root).map(|loaded| {
             let Installation { nvml_file, driver, .. } = &loaded;
             info!(file = ?nvml_file, driver.version, gpus = driver.gpu_count, "loaded NVML");
             self.check_common_edits(&loaded, events);
             self.driver.get_or_init(|| loaded).driver.clone()
         }))
+    }
+
+    fn write_spec(&self, uid: &str, devices: &[Device]) -> StepResult {
+        let nodes = host::Nodes(&self.proc_root);
+        let mut spec = host::claim_spec(uid, devices, self.driver(), &nodes, &self.sharing.host)?;
+        spec["containerEdits"] = self.common_edits.get();
+        self.specs.write(uid, &spec)
     }
 
     fn check_common_edits(&self, driver: &Installation, events: &Events) {

@@ -8,6 +8,7 @@ mod driver_root;
 pub mod files;
 mod gpu;
 mod hook;
+mod installation;
 mod nodes;
 mod sharing;
 mod store;
@@ -16,12 +17,13 @@ use std::path::Path;
 
 use anyhow::Context;
 
-pub use cdi::{Specs, cdi_id};
+pub use cdi::{Specs, cdi_id, claim_spec};
 pub use common_edits::CommonEdits;
 pub use containers::{find_containers, holders, processes, processes_with_access};
-pub use driver_root::{DriverRoot, Installation};
+pub use driver_root::DriverRoot;
 pub use gpu::{GpuDriver, scan_all};
 pub use hook::Hooks;
+pub use installation::Installation;
 pub use nodes::Nodes;
 pub use sharing::Sharing;
 pub use store::Store;

@@ -92,12 +92,8 @@ fn text(
             let starts: Vec<_> = it.placements.iter().map(|at| at.start.to_string()).collect();
             let (memory, most) =
                 (it.memory_bytes.unwrap_or(0) >> 20, it.max_instances.unwrap_or(0));
-            writeln!(
-                out,
-                "  {:<16}{memory:>7} MiB  at most {most}  starts at {}",
-                it.profile,
-                starts.join(" ")
-            )?;
+            let (profile, starts) = (&it.profile, starts.join(" "));
+            writeln!(out, "  {profile:<16}{memory:>7} MiB  at most {most}  starts at {starts}")?;
         }
     }
     problem(status).map_or(Ok(()), |problem| writeln!(out, "\nUnavailable: {problem}"))?;

@@ -14,12 +14,18 @@
 
 mod agent;
 mod checkpoint;
+mod claim_error;
 mod classic;
-mod obstacle;
+mod names;
 mod protocol;
+mod reason;
+mod settings;
 
-pub use agent::{Agent, NodeSettings};
+pub use agent::Agent;
 pub use checkpoint::{Checkpoint, CheckpointError};
+pub use claim_error::{ClaimError, PrepareError};
 pub use classic::decode_handle;
-pub use obstacle::is_plain_uid;
+pub use names::is_plain_uid;
 pub use protocol::*;
+pub use reason::Reason;
+pub use settings::NodeSettings;

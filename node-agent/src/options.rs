@@ -10,8 +10,8 @@ use gpu_dra_crds::names::{DEFAULT_NAMESPACE, DRIVER};
 use gpu_dra_crds::{DraApi, Failure};
 use gpu_dra_kubelet::Plugin;
 
+use crate::cdi_hook;
 use crate::host::{self, DriverRoot, Hooks, Installation, Specs, Store};
-use crate::{cdi_hook, selftest};
 
 /// Makes a node's GPUs match its ledger and hands them to the kubelet.
 #[derive(Parser)]
@@ -130,10 +130,24 @@ pub enum Command {
         output: Format,
     },
     /// Check this node's driver, GPUs and container runtime; changes nothing without --allow-changes
-    Selftest(selftest::Arguments),
+    Selftest(Selftest),
     /// What the container runtime runs for a container with a claim
     #[command(hide = true)]
     CdiHook(cdi_hook::Arguments),
+}
+
+#[derive(clap::Args)]
+pub struct Selftest {
+    #[arg(short, long, value_enum, default_value = "text")]
+    pub output: Format,
+
+    /// The idle GPU to try every MIG profile and sharing on, by its UUID or its index in nvidia-smi
+    #[arg(long, value_name = "GPU", requires = "allow_changes")]
+    pub gpu: Option<String>,
+
+    /// Change that GPU's MIG mode, instances and sharing, and put them back afterwards
+    #[arg(long, requires = "gpu")]
+    allow_changes: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -180,7 +194,7 @@ impl Options {
     }
 
     pub fn load_driver(&self) -> Result<Installation, Failure> {
-        self.driver_root().load(&self.proc_root)
+        Installation::load(&self.driver_root(), &self.proc_root)
     }
 
     pub fn driver_root(&self) -> DriverRoot {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use gpu_dra_crds::{
     Allocation, ClaimInfo, DraApi, Failure, Handle, NodeAllocationState, NodeAllocationStateStatus,
+    Placement,
 };
 use gpu_dra_nvml::{
     self as nvml, ComputeInstance, EventKind, GpuInfo, GpuInstance, Health, Process, Profile,
@@ -14,7 +15,7 @@ use gpu_dra_v1::{Abilities, DeviceReport, Granted, Write};
 use jiff::Timestamp;
 use k8s_openapi::api::resource::v1::ResourceSlice;
 
-use crate::{Checkpoint, NodeSettings};
+use crate::{Checkpoint, NodeSettings, PrepareError};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -133,7 +134,7 @@ pub enum Step {
     ReportDevices { claim: ClaimInfo, pool: String, devices: Vec<DeviceReport> },
     /// Ends an [`Event::Prepare`]. On success the claim's CDI spec is in place, with an entry for each
     /// of the named devices, or else one for the whole claim.
-    Answer { call: u64, result: Result<Vec<Prepared>, String> },
+    Answer { call: u64, result: Result<Vec<Prepared>, PrepareError> },
 }
 
 /// A device as the scheduler allocated it, and the CDI spec that has an entry of its name.
@@ -161,11 +162,11 @@ pub enum GpuStep {
     /// [`GpuResult::Instance`]: whatever has this id now.
     ReadInstance(u32),
     /// [`GpuResult::Instance`]
-    CreateGpuInstance(Profile, nvml::Placement),
+    CreateGpuInstance(Profile, Placement),
     /// [`GpuResult::ComputeInstance`]
     CreateComputeInstance(GpuInstance),
     /// [`GpuResult::ComputeInstance`]: one that takes these compute slices of the instance.
-    CreatePart(GpuInstance, nvml::Placement),
+    CreatePart(GpuInstance, Placement),
     /// [`GpuResult::ModeSet`]
     SetMigMode(bool),
     /// [`GpuResult::Destroyed`]
@@ -193,66 +194,70 @@ pub enum Event {
     /// What the watch shows of this node's ResourceSlices.
     Slices(Vec<ResourceSlice>),
     /// One of those two watches has failed. The API server may come back with other feature gates.
-    WatchFailed(String),
+    WatchFailed(StepError),
     /// What the watch shows of the Node.
     Node(NodeSettings),
     /// The data of the layouts' ConfigMap, or why there is none.
-    Layouts(Result<BTreeMap<String, String>, String>),
+    Layouts(StepResult<BTreeMap<String, String>>),
     /// The kubelet wants the claim's devices. `call` is any number that is not in use.
-    Prepare {
-        call: u64,
-        claim: ClaimInfo,
-        handle: Option<Handle>,
-    },
+    Prepare { call: u64, claim: ClaimInfo, handle: Option<Handle> },
     /// The kubelet is done with the claim. It needs no answer.
-    Unprepare {
-        uid: String,
-    },
+    Unprepare { uid: String },
     /// NVML reported an XID or an uncorrectable memory error.
-    Fault {
-        uuid: String,
-        kind: EventKind,
-    },
+    Fault { uuid: String, kind: EventKind },
+    /// The result of [`Step::LoadDriver`].
     DriverLoaded(Result<Driver, Failure>),
     /// What every container gets was looked up again. This comes before the driver counts as loaded,
     /// and then with each listing of the CDI specs.
     CommonEditsChecked(CommonEditsCheck),
     /// The processes, outside claims' containers, that had a GPU open when a step found it in use.
     /// This comes before that step's result.
-    HoldersFound {
-        index: u32,
-        holders: Vec<String>,
-    },
-    GpuDone {
-        index: u32,
-        result: nvml::Result<GpuResult>,
-    },
-    Saved(Result<(), String>),
+    HoldersFound { index: u32, holders: Vec<String> },
+    /// The result of [`Step::Gpu`].
+    GpuDone { index: u32, result: nvml::Result<GpuResult> },
+    /// The checkpoint is on disk.
+    Saved(StepResult),
     /// The uids of the claims that have a spec.
-    SpecsListed(Result<BTreeSet<String>, String>),
-    SpecChanged(Result<(), String>),
+    SpecsListed(StepResult<BTreeSet<String>>),
+    /// A CDI spec is written or removed.
+    SpecChanged(StepResult),
+    /// The uids of the claims that a running container holds.
     ContainersFound(BTreeSet<String>),
-    ClaimRead {
-        ticket: u64,
-        result: Result<LiveClaim, String>,
-    },
-    Published(Result<(), String>),
-    Shared {
-        uid: String,
-        result: Result<(), gpu_dra_sharing::Error>,
-    },
+    /// The result of the [`Step::ReadClaim`] with this ticket.
+    ClaimRead { ticket: u64, result: StepResult<LiveClaim> },
+    /// The NodeAllocationState is created, or its status is written.
+    Published(StepResult),
+    /// The claim's sharing is set up or undone.
+    Shared { uid: String, result: Result<(), gpu_dra_sharing::Error> },
     /// The pods that reserve the claim, as namespace/name.
-    PodsFound {
-        uid: String,
-        pods: Vec<String>,
-    },
-    Labelled(Result<(), String>),
-    SlicesProbed(Result<Abilities, String>),
-    SlicesWritten(Result<(), String>),
-    DevicesReported {
-        uid: String,
-        result: Result<(), String>,
-    },
+    PodsFound { uid: String, pods: Vec<String> },
+    /// The Node has the layout's state label.
+    Labelled(StepResult),
+    /// What the API server keeps of a ResourceSlice.
+    SlicesProbed(StepResult<Abilities>),
+    /// All writes of ResourceSlices are made.
+    SlicesWritten(StepResult),
+    /// The claim's status lists its devices.
+    DevicesReported { uid: String, result: StepResult },
+}
+
+pub type StepResult<T = ()> = Result<T, StepError>;
+
+/// Why a step on the API server or on the node's files failed.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum StepError {
+    /// The API server answered 409. Losing a race is routine, so it is not logged.
+    #[error("the object has changed")]
+    Conflict,
+    /// The cause and the remedy, which the status shows if the failure lasts.
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl From<anyhow::Error> for StepError {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
 }
 
 /// What the API server says of a claim, as far as this node is concerned.
@@ -336,4 +341,23 @@ pub struct Device {
     pub graphics_bus_id: Option<String>,
     /// It is given for admin access, which may monitor MIG and holds nothing.
     pub is_watched: bool,
+}
+
+impl Device {
+    /// The whole GPU, or one of its instances.
+    pub fn of(
+        scan: &Scan,
+        instance: Option<&GpuInstance>,
+        compute: Option<&ComputeInstance>,
+    ) -> Self {
+        let has_graphics =
+            instance.map_or(scan.mig_enabled != Some(true), |it| it.profile.ends_with("+gfx"));
+        Self {
+            gpu_minor: scan.info.minor,
+            gpu_instance: instance.map(|it| it.id),
+            compute_instance: compute.map(|it| it.id),
+            graphics_bus_id: has_graphics.then(|| scan.info.pci_bus_id.clone()),
+            ..Self::default()
+        }
+    }
 }

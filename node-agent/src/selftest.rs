@@ -15,23 +15,9 @@ use self::original::Original;
 use self::report::{Report, Verdict};
 use crate::host::{Installation, scan_all};
 use crate::inspect;
-use crate::options::{Format, Options};
+use crate::options::{Options, Selftest};
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    #[arg(short, long, value_enum, default_value = "text")]
-    output: Format,
-
-    /// The idle GPU to try every MIG profile and sharing on, by its UUID or its index in nvidia-smi
-    #[arg(long, value_name = "GPU", requires = "allow_changes")]
-    gpu: Option<String>,
-
-    /// Change that GPU's MIG mode, instances and sharing, and put them back afterwards
-    #[arg(long, requires = "gpu")]
-    allow_changes: bool,
-}
-
-pub fn run(options: &Options, arguments: &Arguments) -> anyhow::Result<()> {
+pub fn run(options: &Options, arguments: &Selftest) -> anyhow::Result<()> {
     let mut report = Report::new(arguments.output);
     // An agent that started after the GPUs were read could give one away under the test.
     let lock = arguments.gpu.as_ref().map(|_| options.store().try_lock()).transpose()?;

@@ -102,7 +102,8 @@ impl Node {
 
     async fn try_prepare(&self, claim: &Claim) -> Result<Result<Vec<String>, String>> {
         let mut outcomes = self.kubelet().await?.prepare(std::slice::from_ref(claim)).await?;
-        outcomes.remove(&claim.uid).context("no answer for the claim")
+        let outcome = outcomes.remove(&claim.uid).context("no answer for the claim")?;
+        Ok(outcome.map_err(|refused| refused.0))
     }
 
     async fn prepare(&self, claim: &Claim) -> Result<()> {

@@ -6,7 +6,7 @@ pub fn scenarios() -> Vec<Scenario> {
     scenarios![
         ControlPlane130:
             status_finds_nodes_in_any_namespace_and_refusals_name_the_remedy,
-            status_watches_until_the_picture_changes,
+            status_watches_until_its_output_changes,
             why_names_the_pod_to_move_and_moving_it_helps,
             fit_foretells_the_controller_and_changes_nothing,
             a_cordoned_gpu_takes_no_claims_and_uncordon_clears_a_fault;
@@ -52,7 +52,7 @@ async fn status_finds_nodes_in_any_namespace_and_refusals_name_the_remedy(
         .await?;
     world.create(build::object(kind::NODE_STATE, "b", json!({}))).await?;
 
-    let picture = "\
+    let expected = "\
 a: ready
   GPU 0  Tesla T4    free
   GPU 1  NVIDIA A30  [. .|a a]
@@ -60,7 +60,7 @@ a: ready
 
 b: not ready: its agent has not reported
 ";
-    assert_eq!(succeed(world, &["status"]).await?, picture);
+    assert_eq!(succeed(world, &["status"]).await?, expected);
     let kubeconfig = world.cluster().kubeconfig();
     let kubeconfig = kubeconfig.to_str().context("not UTF-8")?;
     let data = succeed(
@@ -84,7 +84,7 @@ b: not ready: its agent has not reported
     }
     assert_says(&expect(world, 2, &["status", "-o", "xml"]).await?, "json, yaml, wide");
     assert!(!succeed(world, &["-n", "ml", "status"]).await?.contains("T4"));
-    assert_eq!(succeed(world, &["status", "-n", "ml", "-A"]).await?, picture);
+    assert_eq!(succeed(world, &["status", "-n", "ml", "-A"]).await?, expected);
     assert_says(
         &succeed(world, &["completion", "bash", "--kubeconfig", "missing"]).await?,
         "uncordon",
@@ -110,7 +110,7 @@ fn complete_through_kubectl(world: &World, partial: &str) -> Result<String> {
     Ok(String::from_utf8(kubectl.args(["__complete", "gpu", partial]).output()?.stdout)?)
 }
 
-async fn status_watches_until_the_picture_changes(world: &World) -> Result<()> {
+async fn status_watches_until_its_output_changes(world: &World) -> Result<()> {
     world.add_node("a", &Spec::new().gpus(1, models::T4)).await?;
     let plugin = world.new_plugin().await?;
     plugin.start(&["status", "--watch"]).await?;

@@ -47,7 +47,7 @@ pub const NAMES: &[&str] = &[
     "plugin::a_cordoned_gpu_takes_no_claims_and_uncordon_clears_a_fault@1.30",
     "plugin::fit_foretells_the_controller_and_changes_nothing@1.30",
     "plugin::status_finds_nodes_in_any_namespace_and_refusals_name_the_remedy@1.30",
-    "plugin::status_watches_until_the_picture_changes@1.30",
+    "plugin::status_watches_until_its_output_changes@1.30",
     "steering::placement_scheduler_follows_the_selected_node@1.30",
     "steering::small_pods_do_not_starve_a_large_one@1.30",
     "takeover::daemons_that_already_run_wait_for_the_ledgers_and_a_revert_keeps_their_work@1.30",

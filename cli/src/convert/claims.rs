@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use anyhow::{Result, bail, ensure};
 use gpu_dra_crds::classic::ResourceClass;
 use gpu_dra_crds::names as classic;
 use gpu_dra_planner::{Selector, SliceSize, Want, canonical_profile};
@@ -38,27 +39,23 @@ pub fn single(
     source: &Source,
     library: &Library,
     gaps: &mut Vec<Gap>,
-) -> Result<Value, String> {
+) -> Result<Value> {
     let wish = library.wish(source)?;
     let mut devices = Devices::new(library, gaps);
-    match &wish.ask.want {
-        _ if wish.ask.part.is_some() => {
-            return Err(
-                "v1 has no compute instances; ask for a smaller slice, or share one through MPS"
-                    .into(),
-            );
-        }
-        Want::Gpus { selector: Some(selector), .. } if admits_mig_mode(selector) => {
-            if Test::of(selector, Device::Gpu) == Test::NEVER {
-                return Err("on v1 a GPU in MIG mode is never given whole; ask for its largest profile. If slices \
-                            name it in gpuClaimName, convert it together with their pod"
-                    .into());
-            }
-            devices.weaker(
-                "on v1 a GPU in MIG mode is never given whole, so only those with MIG off match",
-            );
-        }
-        _ => {}
+    if wish.ask.part.is_some() {
+        bail!("v1 has no compute instances; ask for a smaller slice, or share one through MPS");
+    }
+    if let Want::Gpus { selector: Some(selector), .. } = &wish.ask.want
+        && admits_mig_mode(selector)
+    {
+        ensure!(
+            Test::of(selector, Device::Gpu) != Test::NEVER,
+            "on v1 a GPU in MIG mode is never given whole; ask for its largest profile. If slices \
+             name it in gpuClaimName, convert it together with their pod"
+        );
+        devices.weaker(
+            "on v1 a GPU in MIG mode is never given whole, so only those with MIG off match",
+        );
     }
     if let Some(parent) = &wish.ask.parent_name {
         devices.gaps.push(Gap::Missing(format!(
@@ -66,11 +63,8 @@ pub fn single(
              the pod and the GPU claim of that name, and their parameters"
         )));
     }
-    devices.request(
-        if matches!(wish.ask.want, Want::Gpus { .. }) { "gpu" } else { "mig" },
-        &wish,
-        None,
-    );
+    let request = if matches!(wish.ask.want, Want::Gpus { .. }) { "gpu" } else { "mig" };
+    devices.request(request, &wish, None);
     let spec = devices.into_spec(false);
     Ok(claim(source, metadata(&old["metadata"]), metadata(&old["spec"]["metadata"]), spec))
 }
@@ -136,13 +130,9 @@ pub fn class(
     class: &ResourceClass,
     library: &Library,
     gaps: &mut Vec<Gap>,
-) -> Result<Option<Value>, String> {
-    if class.driver_name != classic::DRIVER {
-        return Err(format!(
-            "it belongs to driver {:?}; see that driver's manual",
-            class.driver_name
-        ));
-    }
+) -> Result<Option<Value>> {
+    let driver = &class.driver_name;
+    ensure!(driver == classic::DRIVER, "it belongs to driver {driver:?}; see that driver's manual");
     if class.suitable_nodes.is_some() {
         gaps.push(Gap::Missing(
             "suitableNodes has no equivalent; give its pods that node affinity".into(),

@@ -178,30 +178,28 @@ impl<'a> Library<'a> {
     }
 
     /// Or why that cannot be told.
-    pub fn wish(&self, source: &Source) -> Result<Wish<'a>, String> {
-        let (spec, object) = *self.claims.get(source).ok_or("it is not in these files")?;
+    pub fn wish(&self, source: &Source) -> Result<Wish<'a>> {
+        let (spec, object) = *self.claims.get(source).context("it is not in these files")?;
         let (class, reference) = (spec.resource_class_name.as_str(), spec.parameters_ref.as_ref());
         let has_our_parameters = reference.is_some_and(|it| it.api_group == DRIVER);
         match self.classes.get(class) {
             Some(known) if known.driver_name != DRIVER => {
-                return Err(format!(
+                bail!(
                     "its class belongs to driver {:?}; see that driver's manual",
                     known.driver_name
-                ));
+                );
             }
             None if class != CLASS && !has_our_parameters => {
-                return Err(format!(
-                    "its ResourceClass {class:?} is not in these files; add it with another -f"
-                ));
+                bail!("its ResourceClass {class:?} is not in these files; add it with another -f");
             }
             _ if reference.is_some() && !has_our_parameters => {
-                return Err(format!("its parametersRef needs apiGroup {DRIVER}"));
+                bail!("its parametersRef needs apiGroup {DRIVER}");
             }
             _ => {}
         }
         let ask = match self.parameters_of(source) {
             None => Parameters::one_gpu(),
-            Some(name) => self.parameters.get(&name).copied().cloned().ok_or_else(|| {
+            Some(name) => self.parameters.get(&name).copied().cloned().with_context(|| {
                 format!(
                     "its {} {:?} are not in these files; add them with another -f",
                     name.0, name.1.name

@@ -3,8 +3,8 @@
 use gpu_dra_crds::{ClaimInfo, InstanceState};
 
 use super::search::Keywords;
-use crate::status::picture::{MAX_CELLS, RESERVED, holder, name, title};
 use crate::status::report::{Gpu, Slice, State};
+use crate::status::text::{MAX_CELLS, RESERVED, holder, name, title};
 
 pub struct Row {
     pub gpu: Gpu,

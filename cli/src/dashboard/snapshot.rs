@@ -12,8 +12,8 @@ use kube::api::ObjectMeta;
 
 use super::map::Row;
 use super::search::Keywords;
-use crate::status::picture::{cause, title};
 use crate::status::report;
+use crate::status::text::{cause, title};
 
 /// How many colours page.css has for namespaces.
 pub const COLOURS: usize = 10;

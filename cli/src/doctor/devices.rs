@@ -21,9 +21,8 @@ pub fn classes(facts: &Facts) -> Findings<'_> {
     let names: Vec<_> = classes.iter().map(ResourceExt::name_any).collect();
     for name in [GPU_CLASS, MIG_CLASS].into_iter().filter(|name| names.iter().all(|it| it != name))
     {
-        problems.push(
-            Verdict::Failed.because(format!("DeviceClass {name} is missing")).remedy(INSTALL),
-        );
+        let missing = Verdict::Failed.because(format!("DeviceClass {name} is missing"));
+        problems.push(missing.remedy(INSTALL));
     }
     let served: BTreeSet<_> =
         classes.iter().filter_map(|it| it.spec.extended_resource_name.clone()).collect();
@@ -97,12 +96,8 @@ fn against_status(
         taints: false,
     };
     let names = |slices: &[ResourceSlice]| -> BTreeSet<_> {
-        slices
-            .iter()
-            .flat_map(|slice| &slice.spec.devices)
-            .flatten()
-            .map(|device| device.name.clone())
-            .collect()
+        let devices = slices.iter().flat_map(|slice| &slice.spec.devices).flatten();
+        devices.map(|device| device.name.clone()).collect()
     };
     let (wanted, published) =
         (names(&gpu_dra_v1::slices(&node, offer, abilities, pool)), names(pool));

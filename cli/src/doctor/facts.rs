@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use futures::{StreamExt, stream};
 use gpu_dra_crds::classic::{ResourceClaim, ResourceClass};
 use gpu_dra_crds::names::{DRIVER, LEASE};
 use gpu_dra_crds::{ClaimInfo, DeviceClassParameters, DraApi, NodeAllocationState, Shallow};
 use gpu_dra_v1::Granted;
+use gpu_dra_v1::names::MIG_CLASS;
 use k8s_openapi::api::admissionregistration::v1::{
     ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
 };
@@ -21,10 +22,11 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::scheduler::{GUARD, asks_for_all_slices};
 use crate::connect::{self, answered, list};
 use crate::daemons::{self, AGENT, CONTROLLER, Daemon};
 
+/// The name of the admission policy and of its binding.
+pub const GUARD: &str = "gpu-dra-allocation-mode-all";
 pub const ALPHA_API: &str = "resource.k8s.io/v1alpha3";
 pub const API_SERVER: &str = "kube-apiserver";
 // Where these run in pods, as with kubeadm, their flags show the gates.
@@ -35,7 +37,7 @@ const KUBELETS_AT_ONCE: usize = 32;
 const KUBELET_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A fact, or why it could not be read.
-pub type Known<T> = Result<T, String>;
+pub type Known<T> = Result<T>;
 
 pub type Gates = BTreeMap<String, bool>;
 
@@ -81,8 +83,8 @@ impl Facts {
             .await
             .context("cannot reach the API server; check --kubeconfig and --context")?;
         let api = known("the API versions", DraApi::discover(client).await);
-        let is_v1 = api == Ok(Some(DraApi::V1));
-        let states = connect::node_states(client).await.map_err(|error| format!("{error:#}"));
+        let is_v1 = matches!(api, Ok(Some(DraApi::V1)));
+        let states = connect::node_states(client).await;
         let programs = [CONTROLLER, AGENT, SCHEDULER, CONTROLLER_MANAGER];
         let mut claims_for_all_slices = Vec::new();
         // These are read right after the ledgers, so that few of them change in between.
@@ -101,6 +103,8 @@ impl Facts {
             Ok(_) => Some(true),
             Err(error) => answered(&error, 404).then_some(false),
         };
+        let is_guarded =
+            if is_v1 { known("admission policies", is_guarded(client).await) } else { Ok(false) };
         Ok(Self {
             kubernetes: version.git_version,
             api,
@@ -118,11 +122,7 @@ impl Facts {
             states,
             claims,
             claims_for_all_slices,
-            is_guarded: if is_v1 {
-                known("admission policies", is_guarded(client).await)
-            } else {
-                Ok(false)
-            },
+            is_guarded,
         })
     }
 
@@ -166,6 +166,20 @@ async fn v1_claims(client: &Client, for_all_slices: &mut Vec<String>) -> Known<V
     Ok(claims().filter_map(Granted::of).filter_map(allocated).collect())
 }
 
+/// Whether the scheduler has yet to allocate the claim, and would take all slices of a class for it.
+pub fn asks_for_all_slices(claim: &v1::ResourceClaim) -> bool {
+    let is_such = |mode: &Option<String>, class: &str| {
+        mode.as_deref() == Some("All") && class.ends_with(MIG_CLASS)
+    };
+    let mut requests = claim.spec.devices.iter().flat_map(|it| &it.requests).flatten();
+    claim.status.as_ref().is_none_or(|status| status.allocation.is_none())
+        && requests.any(|request| {
+            let mut alternatives = request.first_available.iter().flatten();
+            request.exactly.iter().any(|it| is_such(&it.allocation_mode, &it.device_class_name))
+                || alternatives.any(|it| is_such(&it.allocation_mode, &it.device_class_name))
+        })
+}
+
 async fn is_guarded(client: &Client) -> kube::Result<bool> {
     let policy = Api::<ValidatingAdmissionPolicy>::all(client.clone());
     let binding = Api::<ValidatingAdmissionPolicyBinding>::all(client.clone());
@@ -182,10 +196,10 @@ async fn slices(client: &Client) -> Known<Vec<ResourceSlice>> {
 fn known<T>(what: &str, read: kube::Result<T>) -> Known<T> {
     read.map_err(|error| match error {
         kube::Error::Api(status) if status.code == 404 => {
-            format!("the cluster does not serve {what}")
+            anyhow!("the cluster does not serve {what}")
         }
-        kube::Error::Api(status) => format!("cannot read {what}: {}", status.message),
-        other => format!("cannot read {what}: {other}"),
+        kube::Error::Api(status) => anyhow!("cannot read {what}: {}", status.message),
+        other => anyhow!("cannot read {what}: {other}"),
     })
 }
 

@@ -75,39 +75,37 @@ impl Gate {
                 String::new()
             };
         let finding = |state| {
-            let names: Vec<_> = states
-                .iter()
-                .filter(|(_, it)| *it == state)
-                .map(|(name, _)| name.clone())
-                .collect();
+            let in_state = states.iter().filter(|(_, it)| *it == state);
+            let names: Vec<_> = in_state.map(|(name, _)| name.clone()).collect();
             let names = Some(some_of(&names)).filter(|names| !names.is_empty())?;
             let off = format!("{name} is off in {names}");
-            Some(match (state, without) {
-                (Some(true), _) => Verdict::Ok.because(format!("{name} is on in {names}")),
-                (None, _) => Verdict::Unknown
-                    .because(format!("cannot see the gates of {names}"))
-                    .remedy(format!("check that each has {flag}")),
-                (Some(false), without) => match without {
-                    None => Verdict::Failed.because(off),
-                    // The agents go by the API server, and publish slices that this scheduler passes over.
-                    Some(_)
-                        if *name == PARTITIONABLE && facts.api_server_gate(name) == Some(true) =>
-                    {
-                        Verdict::Failed.because(format!(
-                            "{off} but on in {API_SERVER}, so no slice is allocated"
-                        ))
-                    }
-                    Some(loss) => Verdict::Warning.because(format!("{off}, so {loss}")),
+            // The agents go by the API server, and publish slices that this scheduler passes over.
+            let is_split = *name == PARTITIONABLE && facts.api_server_gate(name) == Some(true);
+            let (verdict, message) = match (state, without) {
+                (Some(true), _) => {
+                    return Some(Verdict::Ok.because(format!("{name} is on in {names}")));
                 }
-                .remedy(format!("{first}restart each with {flag}")),
-            })
+                (None, _) => {
+                    let unseen =
+                        Verdict::Unknown.because(format!("cannot see the gates of {names}"));
+                    return Some(unseen.remedy(format!("check that each has {flag}")));
+                }
+                (_, None) => (Verdict::Failed, off),
+                _ if is_split => (
+                    Verdict::Failed,
+                    format!("{off} but on in {API_SERVER}, so no slice is allocated"),
+                ),
+                (_, Some(loss)) => (Verdict::Warning, format!("{off}, so {loss}")),
+            };
+            Some(verdict.because(message).remedy(format!("{first}restart each with {flag}")))
         };
         [Some(false), None, Some(true)].into_iter().filter_map(finding).collect()
     }
 
     /// Of each component that needs it.
     fn states(&self, facts: &Facts) -> Vec<(String, Option<bool>)> {
-        let by_default = facts.api == Ok(Some(DraApi::V1)) && facts.minor() >= Some(ON_BY_DEFAULT);
+        let by_default =
+            matches!(facts.api, Ok(Some(DraApi::V1))) && facts.minor() >= Some(ON_BY_DEFAULT);
         let given = |setting: &dyn Fn(&str) -> Option<bool>| {
             setting(self.name).unwrap_or(by_default || setting("AllAlpha") == Some(true))
         };
@@ -115,18 +113,14 @@ impl Gate {
             let mut pods =
                 facts.daemons.iter().flatten().filter(|it| it.program == *program).peekable();
             let is_seen = pods.peek().is_some();
-            (
-                program.to_string(),
-                is_seen.then(|| pods.all(|pod| given(&|gate| in_flags(&pod.line, gate)))),
-            )
+            let is_on = is_seen.then(|| pods.all(|pod| given(&|gate| in_flags(&pod.line, gate))));
+            (program.to_string(), is_on)
         };
-        let kubelets =
-            facts.kubelet_gates.iter().filter(|_| self.in_kubelets).map(|(node, gates)| {
-                (
-                    format!("the kubelet of {node}"),
-                    gates.as_ref().map(|gates| given(&|gate| gates.get(gate).copied())),
-                )
-            });
+        let kubelets = facts.kubelet_gates.iter().filter(|_| self.in_kubelets);
+        let kubelets = kubelets.map(|(node, gates)| {
+            let is_on = gates.as_ref().map(|gates| given(&|gate| gates.get(gate).copied()));
+            (format!("the kubelet of {node}"), is_on)
+        });
         let api_server = (API_SERVER.to_owned(), facts.api_server_gate(self.name));
         [api_server].into_iter().chain(self.programs.iter().map(by_flag)).chain(kubelets).collect()
     }

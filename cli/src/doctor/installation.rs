@@ -123,12 +123,8 @@ pub fn controller(facts: &Facts) -> Findings<'_> {
             (None, None) => leaderless.remedy("start gpu-dra-controller. One outside a pod with --leader-elect=false cannot be seen"),
         }]);
     }
-    let leading = some_of(
-        &leaders
-            .iter()
-            .map(|(namespace, leader)| format!("{leader} leads in namespace {namespace}"))
-            .collect::<Vec<_>>(),
-    );
+    let leads = |(namespace, leader)| format!("{leader} leads in namespace {namespace}");
+    let leading = some_of(&leaders.iter().map(leads).collect::<Vec<_>>());
     let namespaces: BTreeSet<_> =
         facts.states.iter().flatten().filter_map(ResourceExt::namespace).collect();
     let unserved =

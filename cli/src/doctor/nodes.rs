@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpu_dra_crds::names::{CORDONED_REASON, READY};
-use gpu_dra_crds::{AllocatedClaim, NodeAllocationState};
+use gpu_dra_crds::{AllocatedClaim, ClaimInfo, NodeAllocationState};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
@@ -12,7 +12,7 @@ use super::{Finding, Findings, Verdict, unless_any};
 use crate::daemons::AGENT;
 use crate::output::some_of;
 
-/// What the GPU Operator and Node Feature Discovery put on a node with an NVIDIA card.
+/// What the GPU Operator and Node Feature Discovery put on a node with an NVIDIA GPU.
 const GPU_LABELS: [&str; 2] =
     ["nvidia.com/gpu.present", "feature.node.kubernetes.io/pci-10de.present"];
 /// The ledger and the hardware differ for a moment whenever a pod comes or goes.
@@ -21,11 +21,9 @@ pub const IF_IT_LASTS: &str = "this is normal for a few seconds; if it lasts, re
 pub fn agents(facts: &Facts) -> Findings<'_> {
     const START: &str = "run gpu-dra-agent there: check its DaemonSet's node selector and tolerations, then its log";
     let (states, mut problems) = (facts.states.as_ref()?, Vec::new());
-    let reported: BTreeSet<_> = states
-        .iter()
-        .filter(|it| it.status.condition(READY).is_some())
-        .map(ResourceExt::name_any)
-        .collect();
+    let has_reported = |it: &&NodeAllocationState| it.status.condition(READY).is_some();
+    let reported: BTreeSet<_> =
+        states.iter().filter(has_reported).map(|it| it.name_any()).collect();
     let pods: Vec<_> = facts.daemons.iter().flatten().filter(|it| it.program == AGENT).collect();
     let running: BTreeSet<_> = pods.iter().filter(|it| it.is_running).map(|it| &it.node).collect();
     let nodes = facts.nodes.iter().flatten();
@@ -34,37 +32,25 @@ pub fn agents(facts: &Facts) -> Findings<'_> {
         GPU_LABELS.iter().any(|label| node.labels().get(*label).is_some_and(|it| it == "true"))
     });
     let scheduled = pods.iter().map(|it| it.node.clone()).filter(|node| !node.is_empty());
-    let expected: BTreeSet<_> = labelled
-        .map(ResourceExt::name_any)
-        .chain(scheduled)
-        .chain(states.iter().map(ResourceExt::name_any))
-        .collect();
+    let named = labelled.map(ResourceExt::name_any).chain(states.iter().map(ResourceExt::name_any));
+    let expected: BTreeSet<_> = named.chain(scheduled).collect();
+    let absent = |message| Verdict::Failed.because(message).remedy(START);
     for node in expected.difference(&reported) {
-        problems
-            .push(Verdict::Failed.because(format!("no agent has reported {node}")).remedy(START));
+        problems.push(absent(format!("no agent has reported {node}")));
     }
     // A report has no heartbeat, and outlives its agent.
     for node in reported.iter().filter(|node| !pods.is_empty() && !running.contains(node)) {
-        problems.push(
-            Verdict::Failed.because(format!("no agent's pod is running on {node}")).remedy(START),
-        );
+        problems.push(absent(format!("no agent's pod is running on {node}")));
     }
-    for node in nodes
-        .filter(|node| reported.contains(&node.name_any()) && !is_ready(node))
-        .map(ResourceExt::name_any)
-    {
-        problems.push(
-            Verdict::Warning
-                .because(format!("Node {node} is not ready, so its GPUs take no claims"))
-                .remedy(format!("kubectl describe node {node}")),
-        );
+    let unready = nodes.filter(|node| !is_ready(node)).map(ResourceExt::name_any);
+    for node in unready.filter(|node| reported.contains(node)) {
+        let idle = format!("Node {node} is not ready, so its GPUs take no claims");
+        let remedy = format!("kubectl describe node {node}");
+        problems.push(Verdict::Warning.because(idle).remedy(remedy));
     }
     if expected.is_empty() {
-        problems.push(
-            Verdict::Failed
-                .because("no agent has reported any node")
-                .remedy("run gpu-dra-agent on each node that has GPUs"),
-        );
+        let none = Verdict::Failed.because("no agent has reported any node");
+        problems.push(none.remedy("run gpu-dra-agent on each node that has GPUs"));
     }
     unless_any(problems, format!("reported by {}", some_of(&Vec::from_iter(reported))))
 }
@@ -79,16 +65,14 @@ pub fn driver(facts: &Facts) -> Findings<'_> {
     let (states, mut problems) = (facts.states.as_ref()?, Vec::new());
     for state in states {
         let node = state.name_any();
-        for condition in state.status.conditions.iter().filter(|it| it.status == "False") {
-            let verdict = match &*condition.type_ {
+        for it in state.status.conditions.iter().filter(|it| it.status == "False") {
+            let verdict = match &*it.type_ {
                 READY => Verdict::Failed,
                 // The GPUs below say the same, one by one.
                 "GpusHealthy" => continue,
                 _ => Verdict::Warning,
             };
-            problems.push(
-                verdict.because(format!("{node}: {}: {}", condition.reason, condition.message)),
-            );
+            problems.push(verdict.because(format!("{node}: {}: {}", it.reason, it.message)));
         }
         for (index, fault) in
             state.status.gpus().filter_map(|gpu| Some((gpu.index, gpu.unavailable.as_ref()?)))
@@ -111,14 +95,8 @@ pub fn driver(facts: &Facts) -> Findings<'_> {
     if problems.is_empty() && versions.is_empty() {
         return Ok(vec![Verdict::Unknown.because("no GPU has been reported")]);
     }
-    unless_any(
-        problems,
-        format!(
-            "every GPU is healthy ({} in all), on driver {}",
-            gpus().count(),
-            some_of(&versions)
-        ),
-    )
+    let (count, versions) = (gpus().count(), some_of(&versions));
+    unless_any(problems, format!("every GPU is healthy ({count} in all), on driver {versions}"))
 }
 
 pub fn ledgers(facts: &Facts) -> Findings<'_> {
@@ -133,21 +111,15 @@ pub fn ledgers(facts: &Facts) -> Findings<'_> {
         Verdict::Warning.because(message).remedy(format!("{IF_IT_LASTS} the controller"))
     };
     for state in states {
-        for (_, entry) in
-            state.spec.allocated_claims.iter().filter(|(uid, _)| allocated.remove(uid).is_none())
-        {
-            problems.push(apart(format!(
-                "the ledger of {} has {}, which is not allocated",
-                state.name_any(),
-                name(entry)
-            )));
+        let (node, entries) = (state.name_any(), state.spec.allocated_claims.iter());
+        for (_, entry) in entries.filter(|(uid, _)| allocated.remove(uid).is_none()) {
+            let claim = name(entry);
+            problems
+                .push(apart(format!("the ledger of {node} has {claim}, which is not allocated")));
         }
     }
-    for claim in allocated.values() {
-        problems.push(apart(format!(
-            "claim {}/{} is allocated, but in no ledger",
-            claim.namespace, claim.name
-        )));
+    for ClaimInfo { namespace, name, .. } in allocated.values() {
+        problems.push(apart(format!("claim {namespace}/{name} is allocated, but in no ledger")));
     }
     unless_any(problems, format!("ledgers, claims and hardware agree ({total} allocated)"))
 }
@@ -166,10 +138,8 @@ fn against_hardware(state: &NodeAllocationState) -> Vec<Finding> {
             instances.any(|it| it.profile == slice.profile && it.placement == slice.placement)
         });
         if let Some(failure) = status.failed_claims.get(uid) {
-            problems.push(
-                Verdict::Failed
-                    .because(format!("{node} cannot serve {claim}: {}", failure.message)),
-            );
+            let unserved = format!("{node} cannot serve {claim}: {}", failure.message);
+            problems.push(Verdict::Failed.because(unserved));
         } else if let Some(uuid) =
             wanted.gpu_uuids().find(|uuid| status.is_ready() && gpu(uuid).is_none())
         {
@@ -192,26 +162,20 @@ fn against_hardware(state: &NodeAllocationState) -> Vec<Finding> {
 }
 
 fn overlaps(state: &NodeAllocationState) -> Vec<Finding> {
-    let entries: Vec<_> = state.spec.allocated_claims.iter().collect();
-    let pairs = entries
-        .iter()
-        .enumerate()
-        .flat_map(|(at, one)| entries[..at].iter().map(move |other| (one, other)));
-    let clashing = pairs.filter(|((uid, one), (other_uid, other))| {
-        one.allocation.clashes(uid, &other.allocation, other_uid)
-    });
-    let describe = |((_, one), (_, other)): (&(_, &AllocatedClaim), &(_, &AllocatedClaim))| {
-        let twice = format!(
-            "the ledger of {} gives {} and {} the same device",
-            state.name_any(),
-            name(other),
-            name(one)
-        );
-        Verdict::Failed.because(twice).remedy(
-            "delete the pods of one of them, and let nothing but the controller write ledgers",
-        )
-    };
-    clashing.map(describe).collect()
+    const REMEDY: &str =
+        "delete the pods of one of them, and let nothing but the controller write ledgers";
+    let (node, entries, mut problems) =
+        (state.name_any(), &state.spec.allocated_claims, Vec::new());
+    for (at, (uid, one)) in entries.iter().enumerate() {
+        for (other_uid, other) in entries.iter().take(at) {
+            if one.allocation.clashes(uid, &other.allocation, other_uid) {
+                let (one, other) = (name(one), name(other));
+                let twice = format!("the ledger of {node} gives {other} and {one} the same device");
+                problems.push(Verdict::Failed.because(twice).remedy(REMEDY));
+            }
+        }
+    }
+    problems
 }
 
 fn name(entry: &AllocatedClaim) -> String {

@@ -1,15 +1,10 @@
 //! The check of the guard for schedulers that `allocationMode: All` crashes. No I/O.
 
-use gpu_dra_v1::names::MIG_CLASS;
-use k8s_openapi::api::resource::v1::ResourceClaim;
-
-use super::facts::Facts;
+use super::facts::{Facts, GUARD};
 use super::gates::PARTITIONABLE;
 use super::{Findings, Verdict};
 use crate::output::some_of;
 
-/// The name of the admission policy and of its binding.
-pub const GUARD: &str = "gpu-dra-allocation-mode-all";
 const MANIFESTS: &str = "manifests/admission/allocation-mode-all";
 
 /// `None` where there is neither the fault nor its guard. The chart knows the same versions.
@@ -22,7 +17,7 @@ pub fn check(facts: &Facts) -> Option<Findings<'_>> {
             .remedy(format!(
                 "once the scheduler has that version too, run `helm upgrade`, or `kubectl delete -f {MANIFESTS}`"
             ));
-        return (facts.is_guarded == Ok(true)).then_some(Ok(vec![needless]));
+        return matches!(facts.is_guarded, Ok(true)).then_some(Ok(vec![needless]));
     }
     let fault =
         format!("allocationMode All over MIG slices crashes the scheduler of Kubernetes {version}");
@@ -46,18 +41,4 @@ pub fn check(facts: &Facts) -> Option<Findings<'_>> {
             .push(admitted.remedy("delete them with their pods, and give a count in their place"));
     }
     Some(Ok(findings))
-}
-
-/// Whether the scheduler has yet to allocate the claim, and would take all slices of a class for it.
-pub fn asks_for_all_slices(claim: &ResourceClaim) -> bool {
-    let is_such = |mode: &Option<String>, class: &str| {
-        mode.as_deref() == Some("All") && class.ends_with(MIG_CLASS)
-    };
-    let mut requests = claim.spec.devices.iter().flat_map(|it| &it.requests).flatten();
-    claim.status.as_ref().is_none_or(|status| status.allocation.is_none())
-        && requests.any(|request| {
-            let mut alternatives = request.first_available.iter().flatten();
-            request.exactly.iter().any(|it| is_such(&it.allocation_mode, &it.device_class_name))
-                || alternatives.any(|it| is_such(&it.allocation_mode, &it.device_class_name))
-        })
 }

@@ -70,7 +70,7 @@ fn healthy() -> Facts {
     }
 }
 
-fn first<T>(list: &mut Result<Vec<T>, String>) -> &mut T {
+fn first<T>(list: &mut facts::Known<Vec<T>>) -> &mut T {
     &mut list.as_mut().unwrap()[0]
 }
 
@@ -127,7 +127,7 @@ const FAULTS: &[Case] = &[
     (|it| class(it).parameters_ref = Some(ParametersRef::default()), Verdict::Failed, "class", "do not exist"),
     (|it| it.leaders = Ok([].into()), Verdict::Failed, "controller", "log of pod ns/gpu-dra-controller"),
     (|it| state(it).metadata.namespace = Some("other".into()), Verdict::Failed, "controller", "the same NAMESPACE"),
-    (|it| it.leaders = Err("forbidden".into()), Verdict::Unknown, "controller", "forbidden"),
+    (|it| it.leaders = Err(anyhow::anyhow!("forbidden")), Verdict::Unknown, "controller", "forbidden"),
     (|it| state(it).status.conditions.clear(), Verdict::Failed, "agents", "no agent has reported n1"),
     (|it| first(&mut it.daemons).is_running = false, Verdict::Failed, "agents", "no agent's pod is running on n1"),
     (|it| first(&mut it.nodes).status = None, Verdict::Warning, "agents", "Node n1 is not ready"),
@@ -248,7 +248,7 @@ fn only_a_scheduler_that_all_slices_crash_needs_the_guard() {
 fn a_claim_endangers_the_scheduler_while_it_waits_for_all_of_a_class_of_slices() {
     let asks = |request: &Value, status| {
         let claim = json!({"spec": {"devices": {"requests": [request]}}, "status": status});
-        scheduler::asks_for_all_slices(&parse(claim))
+        facts::asks_for_all_slices(&parse(claim))
     };
     for (class, mode, expected) in [
         ("mig.nvidia.com", "All", true),
@@ -276,14 +276,14 @@ const V1_FAULTS: &[Case] = &[
     (|it| drop(it.device_classes.as_mut().unwrap().pop()), Verdict::Warning, "class", "for nvidia.com/mig-1g.5gb"),
     (|it| it.leaders = Ok([].into()), Verdict::Failed, "controller", "no wait is explained"),
     (|it| it.kubernetes = "v1.35.0".into(), Verdict::Failed, "scheduler", "anyone may ask for it -> run `helm upgrade`"),
-    (|it| (it.kubernetes, it.is_guarded) = ("v1.35.0".into(), Err("forbidden".into())), Verdict::Unknown, "scheduler", "forbidden"),
+    (|it| (it.kubernetes, it.is_guarded) = ("v1.35.0".into(), Err(anyhow::anyhow!("forbidden"))), Verdict::Unknown, "scheduler", "forbidden"),
     (
         |it| (it.kubernetes, it.is_guarded, it.claims_for_all_slices) = ("v1.36.1".into(), Ok(true), vec!["ml/old".into()]),
         Verdict::Failed, "scheduler", "all MIG slices: ml/old -> delete",
     ),
     (|it| it.is_guarded = Ok(true), Verdict::Warning, "scheduler", "v1.34.3 can serve -> once the scheduler"),
     (|it| it.slices = Ok(Vec::new()), Verdict::Failed, "slices", "n1 has no ResourceSlice"),
-    (|it| it.slices = Err("forbidden".into()), Verdict::Unknown, "slices", "forbidden"),
+    (|it| it.slices = Err(anyhow::anyhow!("forbidden")), Verdict::Unknown, "slices", "forbidden"),
     (|it| first(&mut it.slices).spec.pool.name = "n2".into(), Verdict::Failed, "slices", "pool n2 of driver gpu.nvidia.com"),
     (|it| first(&mut it.slices).spec.pool.resource_slice_count = 2, Verdict::Warning, "slices", "half written"),
     (|it| drop(first(&mut it.slices).spec.devices.as_mut().unwrap().pop()), Verdict::Warning, "slices", "lack gpu-0-mig-1g5gb-6"),

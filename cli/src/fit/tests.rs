@@ -140,6 +140,14 @@ fn a_file_as_people_save_it_gives_the_same_answer() {
 }
 
 #[test]
+fn utf16_without_a_byte_order_mark_is_refused() {
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        let error = parse(&Vec::from_iter(WORKLOAD.encode_utf16().flat_map(unit))).unwrap_err();
+        assert!(format!("{error:#}").contains("save it as UTF-8"), "{error:#}");
+    }
+}
+
+#[test]
 fn jobs_and_claims_without_a_pod_are_counted() {
     let job = WORKLOAD.replace("apps/v1\nkind: Deployment", "batch/v1\nkind: Job");
     assert!(

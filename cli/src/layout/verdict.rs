@@ -1,13 +1,13 @@
 //! What each node would make of each config. The JSON form is public.
 
 use gpu_dra_crds::NodeAllocationState;
-use gpu_dra_layout::{GpuPlan, Layouts, Node, Plan, Slot, Step};
+use gpu_dra_layout::{GpuPlan, Layouts, Node, NodePlan, Slot, Step};
 use kube::ResourceExt;
 use serde::Serialize;
 
 use crate::output::{Style, plain, some_of, table};
-use crate::status::picture;
 use crate::status::report::{self, Report, Slice, State};
+use crate::status::text;
 
 #[derive(Serialize)]
 pub struct Verdicts {
@@ -112,7 +112,7 @@ impl Verdict {
 
     fn drawn(&self, node: &report::Node, style: Style) -> String {
         let mut lines = vec![plain(&format!("{}: {}", self.node, self.headline()))];
-        lines.extend(picture::gpus(node, style));
+        lines.extend(text::gpus(node, style));
         for gpu in self.gpus.iter().filter(|_| style.wide) {
             lines.extend(
                 gpu.steps.iter().map(|step| plain(&format!("  GPU {}: {step}", gpu.index))),
@@ -135,7 +135,7 @@ impl Gpu {
     }
 }
 
-fn summarize(plan: &Plan, config: &str) -> (Outcome, String) {
+fn summarize(plan: &NodePlan, config: &str) -> (Outcome, String) {
     if plan.is_done() {
         return (Outcome::Applied, format!("config {config:?} is already applied"));
     }
@@ -153,7 +153,7 @@ fn summarize(plan: &Plan, config: &str) -> (Outcome, String) {
 }
 
 /// The node once the plan is carried out.
-fn afterwards(state: &NodeAllocationState, plan: &Plan) -> Option<report::Node> {
+fn afterwards(state: &NodeAllocationState, plan: &NodePlan) -> Option<report::Node> {
     let mut state = state.clone();
     for gpu in state.status.allocatable_devices.iter_mut().filter_map(|it| it.gpu.as_mut()) {
         gpu.mig_enabled = plan.gpu(&gpu.uuid).map_or(gpu.mig_enabled, |it| it.target.mig_enabled);

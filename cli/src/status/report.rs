@@ -226,10 +226,8 @@ fn slices(
                 continue;
             };
             let parts = &mut slice.compute_instances;
-            let uuid = parts
-                .extract_if(.., |it| it.placement == held.placement)
-                .next()
-                .and_then(|it| it.uuid);
+            let reported = parts.extract_if(.., |it| it.placement == held.placement).next();
+            let uuid = reported.and_then(|it| it.uuid);
             let (profile, claim) = (held.profile.clone(), Some(claim.clone()));
             parts.push(ComputeInstance { profile, placement: held.placement, claim, uuid });
             parts.sort_by_key(|part| part.placement);

@@ -1,8 +1,8 @@
 use gpu_dra_crds::NodeAllocationState;
 use serde_json::{Value, json};
 
-use super::picture::draw;
 use super::report::Report;
+use super::text::draw;
 use crate::output::Style;
 
 const BUSY_NODE: &str = r#"
@@ -81,9 +81,9 @@ fn the_json_form_is_as_released() {
 #[test]
 fn claims_stay_visible_on_a_node_that_reports_no_gpus() {
     let (ledger_only, _) = BUSY_NODE.split_once("status:").unwrap();
-    let picture = draw(&report(ledger_only), Style::default());
-    assert!(picture.starts_with("n1: not ready: its agent has not reported\n  GPU-a (not reported)  held whole by ml/train\n"));
-    assert!(picture.contains("ml/serve"), "{picture}");
+    let text = draw(&report(ledger_only), Style::default());
+    assert!(text.starts_with("n1: not ready: its agent has not reported\n  GPU-a (not reported)  held whole by ml/train\n"));
+    assert!(text.contains("ml/serve"), "{text}");
 }
 
 #[test]
@@ -91,15 +91,15 @@ fn names_stay_text_and_wild_numbers_stay_small() {
     let wild = BUSY_NODE
         .replace("name: train", r#"name: "a\e[2J\nn2: ready""#)
         .replace("size: 8", "size: 2147483647");
-    let picture = draw(&report(&wild), Style::default());
-    assert!(picture.contains(r"ml/a\u{1b}[2J\nn2: ready"), "{picture}");
-    assert!(picture.lines().all(|line| line.len() < 100), "{picture}");
+    let text = draw(&report(&wild), Style::default());
+    assert!(text.contains(r"ml/a\u{1b}[2J\nn2: ready"), "{text}");
+    assert!(text.lines().all(|line| line.len() < 100), "{text}");
 }
 
 #[test]
 fn wide_output_adds_the_uuids() {
-    let picture = draw(&report(BUSY_NODE), Style { wide: true, colour: false });
-    assert!(picture.contains("|.]  (GPU-b)\n    a  2g.10gb  ml/serve  (MIG-x)\n"), "{picture}");
+    let text = draw(&report(BUSY_NODE), Style { wide: true, colour: false });
+    assert!(text.contains("|.]  (GPU-b)\n    a  2g.10gb  ml/serve  (MIG-x)\n"), "{text}");
 }
 
 #[test]
@@ -138,9 +138,6 @@ status:";
          1c.2g.10gb  unclaimed
          1c.2g.10gb  ml/half
     b  ";
-    let picture = draw(&report(&yaml), Style::default());
-    assert!(
-        picture.contains(expected) && picture.contains("\n    -  reserved for a layout\n"),
-        "{picture}"
-    );
+    let text = draw(&report(&yaml), Style::default());
+    assert!(text.contains(expected) && text.contains("\n    -  reserved for a layout\n"), "{text}");
 }

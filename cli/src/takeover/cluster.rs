@@ -14,11 +14,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::connect::{answered, definitions, list};
-use crate::json::{includes, text};
+use crate::json::{includes, items, text};
 
 pub const NODE_STATES: &str = "nodeallocationstates.nas.gpu.resource.nvidia.com";
-pub const CLASSIC: &str = "v1alpha1";
-pub const OURS: &str = "v1alpha2";
 
 /// How long the API server may take to act on a changed CRD.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -37,14 +35,19 @@ impl Definition {
         text(&self.0, "/metadata/uid")
     }
 
+    /// Whether it has this version, and is not being deleted.
     pub fn serves(&self, version: &str) -> bool {
-        self.0["spec"]["versions"]
-            .as_array()
-            .is_some_and(|versions| versions.iter().any(|it| it["name"] == version))
+        !self.is_leaving()
+            && items(&self.0["spec"]["versions"]).iter().any(|it| it["name"] == version)
+    }
+
+    /// Whether it is the one with this uid, and is not being deleted.
+    pub fn is_still(&self, uid: Option<&str>) -> bool {
+        Some(self.uid()) == uid && !self.is_leaving()
     }
 
     /// Whether it is being deleted, so that some of its objects may be gone.
-    pub fn is_leaving(&self) -> bool {
+    fn is_leaving(&self) -> bool {
         !self.0["metadata"]["deletionTimestamp"].is_null()
     }
 
@@ -75,11 +78,8 @@ impl Cluster {
     }
 
     pub async fn definition(&self, name: &str) -> Result<Option<Definition>> {
-        let found = self
-            .definitions
-            .get_opt(name)
-            .await
-            .with_context(|| format!("cannot read CRD {name}"))?;
+        let found = self.definitions.get_opt(name).await;
+        let found = found.with_context(|| format!("cannot read CRD {name}"))?;
         Ok(found.map(|definition| Definition(json!(definition))))
     }
 
@@ -89,12 +89,9 @@ impl Cluster {
             Api::<DynamicObject>::all_with(self.client.clone(), &node_state_resource(version));
         let states = list(&api).await.context("cannot list NodeAllocationStates")?;
         // The delete of a run that was killed may have arrived only now.
-        let still_there = self
-            .definition(NODE_STATES)
-            .await?
-            .is_some_and(|it| it.uid() == definition.uid() && !it.is_leaving());
+        let present = self.definition(NODE_STATES).await?;
         ensure!(
-            still_there,
+            present.is_some_and(|it| it.is_still(Some(definition.uid()))),
             "the NodeAllocationState CRD was deleted while its objects were read; run this again"
         );
         Ok(states.iter().map(|state| json!(state)).collect())
@@ -123,10 +120,8 @@ impl Cluster {
         if !definition.is_leaving() {
             let only_this =
                 Preconditions { uid: Some(definition.uid().into()), resource_version: None };
-            let deleted = self
-                .definitions
-                .delete(name, &DeleteParams::default().preconditions(only_this))
-                .await;
+            let options = DeleteParams::default().preconditions(only_this);
+            let deleted = self.definitions.delete(name, &options).await;
             deleted.with_context(|| format!("cannot delete CRD {name}"))?;
         }
         persist(&format!("delete CRD {name}"), async || {
@@ -159,11 +154,8 @@ impl Cluster {
     /// Creates a NodeAllocationState, or merges it into the one that an earlier run or a running agent made.
     pub async fn restore(&self, state: &Value, version: &str) -> Result<()> {
         let (namespace, name) = (text(state, "/metadata/namespace"), text(state, "/metadata/name"));
-        let api = Api::<DynamicObject>::namespaced_with(
-            self.client.clone(),
-            namespace,
-            &node_state_resource(version),
-        );
+        let resource = node_state_resource(version);
+        let api = Api::<DynamicObject>::namespaced_with(self.client.clone(), namespace, &resource);
         let object = serde_json::from_value(state.clone())?;
         let content = json!({"spec": state["spec"], "status": state["status"]});
         persist(&format!("restore the NodeAllocationState of {name}"), async || {
@@ -174,11 +166,8 @@ impl Cluster {
                 created => created,
             };
             // For a moment after a CRD changes, the API server goes by the old one and drops fields in silence.
-            Ok(if includes(&stored?.data, &content) {
-                Ok(())
-            } else {
-                Err("the API server does not store all of it")
-            })
+            let is_whole = includes(&stored?.data, &content);
+            Ok(is_whole.then_some(()).ok_or("the API server does not store all of it"))
         })
         .await
     }

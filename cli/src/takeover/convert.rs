@@ -11,7 +11,7 @@ use gpu_dra_crds::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::cluster::CLASSIC;
+use super::CLASSIC;
 use crate::json::text;
 use crate::output::some_of;
 
@@ -174,10 +174,8 @@ pub fn to_classic(ours: &[Value], saved: &[Value]) -> Result<Converted> {
             allocated.insert(uid, entry);
         }
         // A slice without a UUID does not exist at present, as after a reboot. NVIDIA's plugin makes it at prepare.
-        let existing = status
-            .prepared_claims
-            .iter()
-            .filter(|(_, it)| it.slices().iter().all(|slice| !slice.uuid.is_empty()));
+        let exists = |it: &PreparedClaim| it.slices().iter().all(|slice| !slice.uuid.is_empty());
+        let existing = status.prepared_claims.iter().filter(|(_, it)| exists(it));
         let devices_only = |it: &PreparedClaim| PreparedClaim {
             gpu: it.gpu.clone(),
             mig: it.mig.clone(),
@@ -185,12 +183,9 @@ pub fn to_classic(ours: &[Value], saved: &[Value]) -> Result<Converted> {
         };
         let prepared: BTreeMap<_, _> = existing.map(|(uid, it)| (uid, devices_only(it))).collect();
 
+        let is_used = |uid: &String| prepared.contains_key(uid);
         for gpu in status.gpus() {
-            for stray in gpu
-                .instances
-                .iter()
-                .filter(|it| it.claim_uid.as_ref().is_none_or(|uid| !prepared.contains_key(uid)))
-            {
+            for stray in gpu.instances.iter().filter(|it| !it.claim_uid.iter().any(is_used)) {
                 converted.warnings.push(format!(
                     "GPU {} of {node} has a {} at slice {} that no claim uses; NVIDIA's plugin will not start until it is destroyed",
                     gpu.index, stray.profile, stray.placement.start
@@ -200,11 +195,8 @@ pub fn to_classic(ours: &[Value], saved: &[Value]) -> Result<Converted> {
 
         let mut classic = recreatable(state);
         classic["apiVersion"] = format!("{NODE_STATE_GROUP}/{CLASSIC}").into();
-        classic["metadata"]["namespace"] = text(
-            saved.get(node).or(saved.values().next()).unwrap_or(&state),
-            "/metadata/namespace",
-        )
-        .into();
+        let home = saved.get(node).or(saved.values().next()).unwrap_or(&state);
+        classic["metadata"]["namespace"] = text(home, "/metadata/namespace").into();
         classic["spec"] = json!({"allocatedClaims": allocated, "preparedClaims": prepared});
         if let Some(inventory) = before.get("allocatableDevices") {
             classic["spec"]["allocatableDevices"] = inventory.clone();
@@ -219,12 +211,8 @@ pub fn to_classic(ours: &[Value], saved: &[Value]) -> Result<Converted> {
 pub fn recreatable(object: &Value) -> Value {
     let mut object = object.clone();
     if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
-        metadata.retain(|field, _| {
-            matches!(
-                field.as_str(),
-                "name" | "namespace" | "labels" | "annotations" | "ownerReferences"
-            )
-        });
+        let given = ["name", "namespace", "labels", "annotations", "ownerReferences"];
+        metadata.retain(|field, _| given.contains(&field.as_str()));
     }
     object
 }
@@ -234,11 +222,8 @@ pub fn namespaces(objects: &[Value]) -> BTreeSet<&str> {
 }
 
 fn describe(state: &Value) -> String {
-    format!(
-        "NodeAllocationState {}/{}",
-        text(state, "/metadata/namespace"),
-        text(state, "/metadata/name")
-    )
+    let (namespace, name) = (text(state, "/metadata/namespace"), text(state, "/metadata/name"));
+    format!("NodeAllocationState {namespace}/{name}")
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::CONTENT_TYPE;
@@ -12,15 +12,16 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// What `/readyz` answers.
+/// What `/readyz` answers: the reason why the daemon is not ready, if there is one.
 #[derive(Clone)]
-pub struct Readiness(Arc<Mutex<Result<(), String>>>);
+pub struct Readiness(Arc<Mutex<Option<String>>>);
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address:?}; give --http-endpoint a free address, such as :8080")]
@@ -31,18 +32,14 @@ pub struct EndpointError {
 
 impl Default for Readiness {
     fn default() -> Self {
-        Self(Arc::new(Mutex::new(Err("starting".into()))))
+        Self(Arc::new(Mutex::new(Some("starting".into()))))
     }
 }
 
 impl Readiness {
-    /// Ready, or the reason why not.
-    pub fn set(&self, state: Result<(), String>) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = state;
-    }
-
-    fn get(&self) -> Result<(), String> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    /// `None` if it is ready.
+    pub fn set(&self, why_not: Option<String>) {
+        *self.0.lock() = why_not;
     }
 }
 
@@ -97,9 +94,9 @@ async fn listen(address: &str) -> io::Result<TcpListener> {
 }
 
 fn answer(path: &str, readiness: &Readiness, registry: &Registry) -> Response<String> {
-    let (status, content_type, body) = match (path, readiness.get()) {
-        ("/healthz", _) | ("/readyz", Ok(())) => (StatusCode::OK, TEXT, "ok\n".into()),
-        ("/readyz", Err(why)) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, why + "\n"),
+    let (status, content_type, body) = match (path, readiness.0.lock().clone()) {
+        ("/healthz", _) | ("/readyz", None) => (StatusCode::OK, TEXT, "ok\n".into()),
+        ("/readyz", Some(why)) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, why + "\n"),
         ("/metrics", _) => {
             let mut text = String::new();
             match prometheus_client::encoding::text::encode(&mut text, registry) {
@@ -139,7 +136,7 @@ mod tests {
         assert!(get(address, "/healthz").await.contains(" 200 "));
         let starting = get(address, "/readyz").await;
         assert!(starting.contains(" 503 ") && starting.ends_with("starting\n"), "{starting}");
-        readiness.set(Ok(()));
+        readiness.set(None);
         assert!(get(address, "/readyz").await.contains(" 200 "));
         assert!(get(address, "/metrics").await.contains("\ncalls_total 0\n"));
         assert!(get(address, "/").await.contains(" 404 "));

@@ -1,6 +1,7 @@
 //! Logs, probes, metrics and stop signals, as both daemons have them.
 
 mod endpoint;
+pub mod finding;
 mod logging;
 
 use std::io;

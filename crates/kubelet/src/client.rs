@@ -10,13 +10,18 @@ use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 use tonic_prost::ProstCodec;
 
-use crate::{Claim, Device, Plugin, wire};
+use crate::{Claim, Plugin, wire};
 
 /// Each claim's outcome, by UID.
-pub type Outcomes<T> = BTreeMap<String, Result<T, String>>;
+pub type Outcomes<T> = BTreeMap<String, Result<T, Refused>>;
+
+/// The error that a driver gave for one claim.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{0}")]
+pub struct Refused(pub String);
 
 #[derive(Clone)]
-pub struct Client(Channel);
+pub struct Client(pub(crate) Channel);
 
 impl Client {
     /// Asks the registration socket where the node service is, and connects to that.
@@ -28,15 +33,6 @@ impl Client {
 
     pub async fn prepare(&self, claims: &[Claim]) -> Result<Outcomes<Vec<String>>, Status> {
         self.batch(wire::PREPARE_BATCH, claims, |r: wire::Prepared| (r.cdi_ids, r.error)).await
-    }
-
-    /// As a kubelet of 1.34 calls it.
-    pub async fn prepare_v1(&self, claims: &[Claim]) -> Result<Outcomes<Vec<Device>>, Status> {
-        let device =
-            |wire::Device { request, pool, name, cdi_id }| Device { cdi_id, request, pool, name };
-        let split =
-            |it: wire::PreparedDevices| (it.devices.into_iter().map(device).collect(), it.error);
-        self.batch(wire::PREPARE_V1, claims, split).await
     }
 
     pub async fn unprepare(&self, claims: &[Claim]) -> Result<Outcomes<()>, Status> {
@@ -62,19 +58,7 @@ impl Client {
         Ok(response.await?.into_inner())
     }
 
-    #[cfg(test)]
-    pub(crate) async fn watch(
-        &self,
-        method: &'static str,
-    ) -> Result<tonic::Streaming<wire::HealthReport>, Status> {
-        let mut grpc = tonic::client::Grpc::new(self.0.clone());
-        grpc.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
-        let path = PathAndQuery::from_static(method);
-        let response = grpc.server_streaming(tonic::Request::new(()), path, ProstCodec::default());
-        Ok(response.await?.into_inner())
-    }
-
-    async fn batch<R: Message + Default, T>(
+    pub(crate) async fn batch<R: Message + Default, T>(
         &self,
         method: &'static str,
         claims: &[Claim],
@@ -85,7 +69,7 @@ impl Client {
         let outcome = |entry: wire::Entry| {
             let result = entry.result.and_then(|bytes| R::decode(&bytes[..]).ok());
             let (value, error) = split(result.ok_or_else(|| Status::internal("no result"))?);
-            Ok((entry.uid, if error.is_empty() { Ok(value) } else { Err(error) }))
+            Ok((entry.uid, if error.is_empty() { Ok(value) } else { Err(Refused(error)) }))
         };
         results.entries.into_iter().map(outcome).collect()
     }

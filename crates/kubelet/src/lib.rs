@@ -48,10 +48,10 @@ impl From<String> for Device {
 /// 45 s, which drops the future. An error's text is shown in an Event on the pod.
 pub trait Driver: Send + Sync + 'static {
     /// Makes the claim's devices usable.
-    fn prepare(&self, claim: Claim) -> impl Future<Output = Result<Vec<Device>, String>> + Send;
+    fn prepare(&self, claim: Claim) -> impl Future<Output = anyhow::Result<Vec<Device>>> + Send;
 
     /// Says that no pod on this node uses the claim any more.
-    fn unprepare(&self, claim: Claim) -> impl Future<Output = Result<(), String>> + Send;
+    fn unprepare(&self, claim: Claim) -> impl Future<Output = anyhow::Result<()>> + Send;
 
     /// The health of all devices that pods have, for the pods' status. A classic kubelet never asks.
     fn health(&self) -> tokio::sync::watch::Receiver<Vec<DeviceHealth>> {

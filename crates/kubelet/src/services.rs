@@ -30,42 +30,37 @@ impl<D: Driver> Services<D> {
             wire::NOTIFY_REGISTRATION => unary(request, log_registration).await,
             wire::PREPARE_ONE => {
                 unary(request, |claim: wire::Claim| async {
-                    let devices = driver.prepare(claim.into()).await.map_err(Status::unknown)?;
+                    let devices = driver.prepare(claim.into()).await.map_err(unknown)?;
                     Ok(prepared(devices))
                 })
                 .await
             }
             wire::UNPREPARE_ONE => {
                 unary(request, |claim: wire::Claim| async {
-                    driver.unprepare(claim.into()).await.map_err(Status::unknown)
+                    driver.unprepare(claim.into()).await.map_err(unknown)
                 })
                 .await
             }
             wire::PREPARE_BATCH => {
                 let prepare = |claim| async {
-                    match driver.prepare(claim).await {
-                        Ok(devices) => prepared(devices),
-                        Err(error) => wire::Prepared { cdi_ids: vec![], error: never_empty(error) },
-                    }
+                    let (devices, error) = split(driver.prepare(claim).await);
+                    wire::Prepared { error, ..prepared(devices) }
                 };
                 unary(request, |batch| for_each_claim(batch, prepare)).await
             }
             wire::PREPARE_V1 | wire::PREPARE_BETA => {
                 let prepare = |claim| async {
-                    let (devices, error) = match driver.prepare(claim).await {
-                        Ok(devices) => {
-                            (devices.into_iter().map(Into::into).collect(), String::new())
-                        }
-                        Err(error) => (vec![], never_empty(error)),
-                    };
-                    wire::PreparedDevices { devices, error }
+                    let (devices, error) = split(driver.prepare(claim).await);
+                    wire::PreparedDevices {
+                        devices: devices.into_iter().map(Into::into).collect(),
+                        error,
+                    }
                 };
                 unary(request, |batch| for_each_claim(batch, prepare)).await
             }
             wire::UNPREPARE_BATCH | wire::UNPREPARE_V1 | wire::UNPREPARE_BETA => {
                 let unprepare = |claim| async {
-                    let error = driver.unprepare(claim).await.err();
-                    wire::Unprepared { error: error.map(never_empty).unwrap_or_default() }
+                    wire::Unprepared { error: split(driver.unprepare(claim).await).1 }
                 };
                 unary(request, |batch| for_each_claim(batch, unprepare)).await
             }
@@ -84,9 +79,19 @@ fn prepared(devices: Vec<Device>) -> wire::Prepared {
     wire::Prepared { cdi_ids, error: String::new() }
 }
 
-/// The kubelet takes an empty error for success.
-fn never_empty(error: String) -> String {
-    if error.is_empty() { "the driver failed without a message".into() } else { error }
+fn unknown(error: anyhow::Error) -> Status {
+    Status::unknown(error.to_string())
+}
+
+/// The two fields of a claim's answer in a batch. The kubelet takes an empty error for success.
+fn split<T: Default>(result: anyhow::Result<T>) -> (T, String) {
+    match result.map_err(|error| error.to_string()) {
+        Ok(value) => (value, String::new()),
+        Err(error) if error.is_empty() => {
+            (T::default(), "the driver failed without a message".into())
+        }
+        Err(error) => (T::default(), error),
+    }
 }
 
 async fn log_registration(status: wire::RegistrationStatus) -> Result<(), Status> {

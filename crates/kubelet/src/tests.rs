@@ -1,14 +1,16 @@
 use std::time::Duration;
 
+use http::uri::PathAndQuery;
 use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::{Barrier, watch};
 use tokio::task::JoinHandle;
-use tonic::Code;
+use tonic::{Code, Status};
+use tonic_prost::ProstCodec;
 
 use crate::authority::Frames;
-use crate::client::Client;
+use crate::client::{Client, Outcomes, Refused};
 use crate::{Claim, Device, DeviceHealth, Driver, Plugin, SocketError, wire};
 
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -18,21 +20,43 @@ const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 struct Echo(Barrier, watch::Sender<Vec<DeviceHealth>>);
 
 impl Driver for Echo {
-    async fn prepare(&self, claim: Claim) -> Result<Vec<Device>, String> {
+    async fn prepare(&self, claim: Claim) -> anyhow::Result<Vec<Device>> {
         self.unprepare(claim.clone()).await?;
         let cdi_id = format!("{}/{}={}", claim.namespace, claim.name, claim.handle);
         Ok(vec![Device { cdi_id, request: "r".into(), pool: "p".into(), name: "d".into() }])
     }
 
-    async fn unprepare(&self, claim: Claim) -> Result<(), String> {
+    async fn unprepare(&self, claim: Claim) -> anyhow::Result<()> {
         if claim.name == "pair" {
             self.0.wait().await;
         }
-        if claim.name == "bad" { Err(claim.handle) } else { Ok(()) }
+        if claim.name == "bad" { Err(anyhow::anyhow!(claim.handle)) } else { Ok(()) }
     }
 
     fn health(&self) -> watch::Receiver<Vec<DeviceHealth>> {
         self.1.subscribe()
+    }
+}
+
+impl Client {
+    /// As a kubelet of 1.34 calls it.
+    async fn prepare_v1(&self, claims: &[Claim]) -> Result<Outcomes<Vec<Device>>, Status> {
+        let device =
+            |wire::Device { request, pool, name, cdi_id }| Device { cdi_id, request, pool, name };
+        let split =
+            |it: wire::PreparedDevices| (it.devices.into_iter().map(device).collect(), it.error);
+        self.batch(wire::PREPARE_V1, claims, split).await
+    }
+
+    async fn watch(
+        &self,
+        method: &'static str,
+    ) -> Result<tonic::Streaming<wire::HealthReport>, Status> {
+        let mut grpc = tonic::client::Grpc::new(self.0.clone());
+        grpc.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
+        let path = PathAndQuery::from_static(method);
+        let response = grpc.server_streaming(tonic::Request::new(()), path, ProstCodec::default());
+        Ok(response.await?.into_inner())
     }
 }
 
@@ -96,8 +120,11 @@ async fn one_claims_failure_does_not_fail_the_others_in_its_batch() {
     let unprepared = served.client.unprepare(&claims).await.unwrap();
 
     assert_eq!(prepared["a"], Ok(vec!["ml/good=h".into()]));
-    assert_eq!(prepared["b"], Err("no such GPU".into()));
-    assert_eq!((&unprepared["a"], &unprepared["b"]), (&Ok(()), &Err("no such GPU".into())));
+    assert_eq!(prepared["b"], Err(Refused("no such GPU".into())));
+    assert_eq!(
+        (&unprepared["a"], &unprepared["b"]),
+        (&Ok(()), &Err(Refused("no such GPU".into())))
+    );
     assert!(prepared["c"].is_err() && unprepared["c"].is_err(), "an empty error means success");
 }
 
@@ -139,7 +166,7 @@ async fn current_kubelets_hear_which_request_each_device_serves() {
     let beta: wire::Results = served.client.call(wire::PREPARE_BETA, batch).await.unwrap();
 
     assert_eq!(prepared["a"].as_ref().unwrap()[0].request, "r");
-    assert_eq!(prepared["b"], Err("no such GPU".into()));
+    assert_eq!(prepared["b"], Err(Refused("no such GPU".into())));
     let on_the_wire = b"\x0a\x13\x0a\x01r\x12\x01p\x1a\x01d\x22\x08ml/good=";
     assert_eq!(beta.entries[0].result.as_deref(), Some(&on_the_wire[..]));
 }

@@ -28,8 +28,8 @@ pub use arrangement::{Arrangement, Compute, Slot};
 pub use change::{GpuPlan, Step, Wait};
 pub use export::export;
 pub use format::Layouts;
-pub use plan::{Node, Plan, restore};
-pub use present::User;
+pub use plan::{NodePlan, restore};
+pub use present::{Node, User};
 pub use refusal::{Cause, FileError, Refusal};
 
 /// On a Node: the name of the config that it should have.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpu_dra_crds::{AllocatableGpu, NodeAllocationStateSpec, NodeAllocationStateStatus};
+use gpu_dra_crds::{AllocatableGpu, NodeAllocationStateStatus};
 use gpu_dra_model::gpu::{Geometries, ReportedGpu};
 use gpu_dra_planner::Geometry;
 
@@ -10,18 +10,11 @@ use crate::change::Change;
 use crate::format::Entry;
 use crate::present::Present;
 use crate::ways::{check_blindly, ways};
-use crate::{Arrangement, Cause, GpuPlan, Layouts, Refusal, Slot, User, Wait};
-
-/// The two halves of a NodeAllocationState.
-#[derive(Clone, Copy, Debug)]
-pub struct Node<'a> {
-    pub status: &'a NodeAllocationStateStatus,
-    pub spec: &'a NodeAllocationStateSpec,
-}
+use crate::{Arrangement, Cause, GpuPlan, Layouts, Node, Refusal, Slot, User, Wait};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
-pub struct Plan {
+pub struct NodePlan {
     /// The GPUs that the config governs. The others are left alone.
     pub gpus: Vec<GpuPlan>,
 }
@@ -31,16 +24,16 @@ type KnownWays<'a> = BTreeMap<(&'a str, usize), Result<Vec<Vec<Slot>>, Cause>>;
 
 impl Layouts {
     /// The plan for a config, unless it fails on any GPU of the node.
-    pub fn plan(&self, config: &str, node: Node) -> Result<Plan, Refusal> {
+    pub fn plan(&self, config: &str, node: Node) -> Result<NodePlan, Refusal> {
         let refuse = |gpus, cause| Refusal { config: config.into(), gpus, cause: Box::new(cause) };
         let Some(entries) = self.configs.get(config) else {
             let known = self.names().map(|name| name.escape_debug().to_string()).collect();
             return Err(refuse(Vec::new(), Cause::NoSuchConfig { known }));
         };
-        let cards = ReportedGpu::all(node.status, &mut Geometries::default());
-        let (mut plan, mut failures) = (Plan::default(), Vec::new());
+        let reported_gpus = ReportedGpu::all(node.status, &mut Geometries::default());
+        let (mut plan, mut failures) = (NodePlan::default(), Vec::new());
         let (mut known, mut names_any) = (KnownWays::new(), false);
-        for change in changes(node, &cards) {
+        for change in changes(node, &reported_gpus) {
             let planned = entry_for(change.gpu, entries).and_then(|entry| {
                 names_any |= entry.is_some();
                 entry.map_or(Ok(None), |entry| plan_gpu(&change, entry, &mut known))
@@ -59,16 +52,23 @@ impl Layouts {
 }
 
 /// The plan that takes GPUs, by UUID, back to the [`GpuPlan::before`] of an earlier plan.
-pub fn restore(node: Node, before: &BTreeMap<String, Arrangement>) -> Plan {
-    let cards = ReportedGpu::all(node.status, &mut Geometries::default());
+pub fn restore(node: Node, before: &BTreeMap<String, Arrangement>) -> NodePlan {
+    let reported_gpus = ReportedGpu::all(node.status, &mut Geometries::default());
     let back = |change: Change| Some(change.to(before.get(&change.gpu.uuid)?.clone()));
-    Plan { gpus: changes(node, &cards).filter_map(back).collect() }
+    NodePlan { gpus: changes(node, &reported_gpus).filter_map(back).collect() }
 }
 
-fn changes<'a>(node: Node<'a>, cards: &'a [ReportedGpu]) -> impl Iterator<Item = Change<'a>> {
-    cards.iter().filter_map(move |card| {
-        let gpu = node.status.gpus().find(|gpu| gpu.uuid == card.facts.uuid)?;
-        Some(Change { gpu, present: Present::of(gpu, node), geometry: card.geometry.as_deref() })
+fn changes<'a>(
+    node: Node<'a>,
+    reported_gpus: &'a [ReportedGpu],
+) -> impl Iterator<Item = Change<'a>> {
+    reported_gpus.iter().filter_map(move |reported| {
+        let gpu = node.status.gpus().find(|gpu| gpu.uuid == reported.facts.uuid)?;
+        Some(Change {
+            gpu,
+            present: Present::of(gpu, node),
+            geometry: reported.geometry.as_deref(),
+        })
     })
 }
 
@@ -127,7 +127,7 @@ fn none_named(status: &NodeAllocationStateStatus) -> Cause {
     if present.is_empty() { Cause::NoGpus } else { Cause::NoGpuNamed { present } }
 }
 
-impl Plan {
+impl NodePlan {
     pub fn is_done(&self) -> bool {
         self.gpus.iter().all(GpuPlan::is_done)
     }

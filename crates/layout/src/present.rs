@@ -3,11 +3,19 @@
 use std::collections::BTreeMap;
 
 use gpu_dra_crds::{
-    AllocatableGpu, Allocation, ClaimInfo, Instance, InstanceState, Placement, Slice,
+    AllocatableGpu, Allocation, ClaimInfo, Instance, InstanceState, NodeAllocationStateSpec,
+    NodeAllocationStateStatus, Placement, Slice,
 };
 
 use crate::device::Device;
-use crate::{Compute, Node, Slot};
+use crate::{Compute, Slot};
+
+/// The two halves of a NodeAllocationState.
+#[derive(Clone, Copy, Debug)]
+pub struct Node<'a> {
+    pub status: &'a NodeAllocationStateStatus,
+    pub spec: &'a NodeAllocationStateSpec,
+}
 
 /// Who keeps a device from being changed.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

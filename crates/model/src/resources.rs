@@ -105,9 +105,11 @@ impl Needs {
     ) -> bool {
         let resource_fits = |(name, amount): &(String, u128)| {
             let taken = used.and_then(|used| used.resources.get(name)).unwrap_or(0);
-            match all.get(name).unwrap_or(0) {
-                0 => may_lack(name),
-                all => taken.saturating_add(*amount) <= all,
+            match all.get(name) {
+                None => may_lack(name),
+                // A device plugin that has gone leaves its resource behind at zero.
+                Some(0) if name.contains('/') => may_lack(name),
+                Some(all) => taken.saturating_add(*amount) <= all,
             }
         };
         let port_is_free = |port: &HostPort| {

@@ -1,18 +1,19 @@
 //! One physical GPU: its identity and what runs on it.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use nvml_wrapper_sys::bindings as sys;
 
 use crate::error::{Absent, Error, Result};
-use crate::{Profile, ffi, topology};
+use crate::{Profile, ffi, profile};
 
 /// An open GPU. It keeps its handle and, once read, its profiles.
 #[derive(Clone, Debug)]
 pub struct Gpu {
     pub(crate) library: Arc<ffi::Library>,
     pub(crate) device: ffi::Device,
-    pub(crate) profiles: OnceLock<Vec<Profile>>,
+    profiles: OnceLock<Vec<Profile>>,
     info: GpuInfo,
 }
 
@@ -74,6 +75,16 @@ impl Gpu {
         read_info(&self.library, self.device, self.info.index)
     }
 
+    /// The GPU's profiles, read once. There are none without MIG, nor with MIG off before driver 550.
+    pub fn profiles(&self) -> Result<&[Profile]> {
+        if let Some(profiles) = self.profiles.get() {
+            return Ok(profiles);
+        }
+        let profiles = profile::read_all(&self.library, self.device, self.info.memory_bytes)?;
+        // Finding none is not remembered, because MIG may be turned on later.
+        Ok(if profiles.is_empty() { &[] } else { self.profiles.get_or_init(|| profiles) })
+    }
+
     /// The processes on the GPU and on all its instances, ordered by pid.
     ///
     /// An empty list does not prove that an instance can be destroyed: see [`crate::ErrorKind::InUse`].
@@ -119,10 +130,26 @@ fn read_info(library: &ffi::Library, device: ffi::Device, index: u32) -> Result<
         pci_subsystem_id: pci.map_or(0, |pci| pci.pciSubSystemId),
         vgpu_guest: library.virtualization(device).or_note(&mut unanswered)
             == Some(sys::nvmlGpuVirtualizationMode_NVML_GPU_VIRTUALIZATION_MODE_VGPU),
-        numa_node: topology::numa_node(library, device),
-        nvlink_peers: topology::nvlink_peers(library, device),
+        numa_node: numa_node(library, device),
+        nvlink_peers: nvlink_peers(library, device),
         unanswered,
     })
+}
+
+/// `nvmlDeviceGetNumaNodeId` would not do: it answers only where the GPU is a NUMA node itself.
+fn numa_node(library: &ffi::Library, device: ffi::Device) -> Option<u32> {
+    let nodes = library.memory_affinity(device).ok()?;
+    nodes.is_power_of_two().then(|| nodes.trailing_zeros())
+}
+
+/// Nearness is only a preference, so a link that does not answer is left out.
+fn nvlink_peers(library: &ffi::Library, device: ffi::Device) -> Vec<String> {
+    let peers: BTreeSet<_> = (0..sys::NVML_NVLINK_MAX_LINKS)
+        .filter(|&link| library.nvlink_state(device, link).is_ok_and(|active| active != 0))
+        .filter_map(|link| library.nvlink_far_end(device, link).ok())
+        .map(|pci| ffi::text(&pci.busId))
+        .collect();
+    peers.into_iter().collect()
 }
 
 /// NVML writes all ones where it means the whole GPU.

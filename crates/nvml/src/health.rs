@@ -123,11 +123,8 @@ impl Gpu {
             return Ok(None);
         }
         let events = Events { set: self.library.create_event_set()?, gpu: self.clone() };
-        Ok(self
-            .library
-            .register_events(self.device, mask, &events.set)
-            .if_supported()?
-            .map(|()| events))
+        let registered = self.library.register_events(self.device, mask, &events.set);
+        Ok(registered.if_supported()?.map(|()| events))
     }
 
     /// A query that has to reach the hardware.

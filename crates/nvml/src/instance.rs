@@ -6,6 +6,7 @@
 use nvml_wrapper_sys::bindings as sys;
 
 use crate::error::{Absent, Error, ErrorKind, Result, not_found};
+use crate::profile::placement;
 use crate::{Gpu, Placement, Profile, ffi};
 
 /// More than any driver knows.
@@ -65,19 +66,13 @@ impl Gpu {
         let info = self.library.gpu_instance_info(handle)?;
         let profile = self.profiles()?.iter().find(|profile| profile.id == info.profileId);
         let profile = profile.ok_or(not_found("nvmlDeviceGetGpuInstanceProfileInfo"))?;
-        Ok(Some(GpuInstance {
-            compute_instances: self.compute_instances(handle, id)?,
-            ..bare(&info, profile)
-        }))
+        let compute_instances = self.compute_instances(handle, id)?;
+        Ok(Some(GpuInstance { compute_instances, ..bare(&info, profile) }))
     }
 
     /// Creates a bare GPU instance. After an error it may exist all the same: list the instances.
-    pub fn create_gpu_instance(
-        &self,
-        profile: &Profile,
-        placement: Placement,
-    ) -> Result<GpuInstance> {
-        let at = sys::nvmlGpuInstancePlacement_t { start: placement.start, size: placement.size };
+    pub fn create_gpu_instance(&self, profile: &Profile, at: Placement) -> Result<GpuInstance> {
+        let at = sys::nvmlGpuInstancePlacement_t { start: at.start, size: at.size };
         let handle = self.library.create_gpu_instance(self.device, profile.id, at)?;
         Ok(bare(&self.library.gpu_instance_info(handle)?, profile))
     }
@@ -142,8 +137,8 @@ impl Gpu {
             return Ok(None);
         };
         let info = self.library.gpu_instance_info(handle)?;
-        let same =
-            info.profileId == instance.profile_id && instance.placement == info.placement.into();
+        let same = info.profileId == instance.profile_id
+            && instance.placement == placement(info.placement);
         Ok(same.then_some(handle))
     }
 
@@ -203,11 +198,8 @@ impl Gpu {
                 && library.compute_instance_id(device)? == compute_id
             {
                 let uuid = library.uuid(device)?;
-                return if uuid.starts_with("MIG-") {
-                    Ok(uuid)
-                } else {
-                    Err(not_found("nvmlDeviceGetUUID"))
-                };
+                let is_its_own = uuid.starts_with("MIG-");
+                return is_its_own.then_some(uuid).ok_or(not_found("nvmlDeviceGetUUID"));
             }
         }
         Err(not_found("nvmlDeviceGetMigDeviceHandleByIndex"))
@@ -220,7 +212,7 @@ fn bare(info: &sys::nvmlGpuInstanceInfo_t, profile: &Profile) -> GpuInstance {
         profile: profile.name.clone(),
         profile_id: profile.id,
         compute_slices: profile.compute_slices,
-        placement: info.placement.into(),
+        placement: placement(info.placement),
         compute_instances: Vec::new(),
     }
 }

@@ -31,10 +31,11 @@ use std::sync::Arc;
 
 pub use error::{Error, ErrorKind, LoadError, Result};
 pub use gpu::{Gpu, GpuInfo, Process};
+pub use gpu_dra_crds::{Engines, Placement};
 pub use health::{Event, EventKind, Events, Health};
 pub use instance::{ComputeInstance, GpuInstance};
 pub use mode::{ComputeMode, MigMode, ModeChange};
-pub use profile::{Engines, Placement, Profile};
+pub use profile::Profile;
 pub use topology::{nvlink_groups, pci_address};
 pub use usage::Usage;
 

@@ -1,9 +1,10 @@
 //! The shapes that a GPU can be cut into.
 
+use gpu_dra_crds::{Engines, Placement};
 use nvml_wrapper_sys::bindings as sys;
 
-use crate::Gpu;
 use crate::error::{Absent, Result};
+use crate::ffi;
 
 /// More than any driver knows, so that instances of a future profile are still seen.
 const PROFILE_CONSTANTS: std::ops::Range<u32> = 0..32;
@@ -24,53 +25,17 @@ pub struct Profile {
     pub placements: Vec<Placement>,
 }
 
-/// A run of memory slices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Placement {
-    pub start: u32,
-    pub size: u32,
-}
-
-/// How many of the GPU's engines an instance takes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Engines {
-    pub copy: u32,
-    pub decoder: u32,
-    pub encoder: u32,
-    pub jpeg: u32,
-    pub ofa: u32,
-}
-
-impl From<sys::nvmlGpuInstancePlacement_t> for Placement {
-    fn from(raw: sys::nvmlGpuInstancePlacement_t) -> Self {
-        Self { start: raw.start, size: raw.size }
-    }
-}
-
-impl Gpu {
-    /// The GPU's profiles, read once. There are none without MIG, nor with MIG off before driver 550.
-    pub fn profiles(&self) -> Result<&[Profile]> {
-        if let Some(profiles) = self.profiles.get() {
-            return Ok(profiles);
-        }
-        let mut profiles = Vec::new();
-        for constant in PROFILE_CONSTANTS {
-            if let Some(raw) = self.library.profile(self.device, constant).if_known()? {
-                profiles.push(self.describe_profile(constant, &raw)?);
-            }
-        }
-        // Finding none is not remembered: MIG may be turned on later.
-        Ok(if profiles.is_empty() { &[] } else { self.profiles.get_or_init(|| profiles) })
-    }
-
-    fn describe_profile(
-        &self,
-        constant: u32,
-        raw: &sys::nvmlGpuInstanceProfileInfo_t,
-    ) -> Result<Profile> {
+pub(crate) fn read_all(
+    library: &ffi::Library,
+    device: ffi::Device,
+    gpu_bytes: u64,
+) -> Result<Vec<Profile>> {
+    let mut profiles = Vec::new();
+    for constant in PROFILE_CONSTANTS {
+        let Some(raw) = library.profile(device, constant).if_known()? else { continue };
         let memory_bytes = raw.memorySizeMB.saturating_mul(1 << 20);
-        let gigabytes = nominal_gigabytes(memory_bytes, self.info().memory_bytes);
-        Ok(Profile {
+        let gigabytes = nominal_gigabytes(memory_bytes, gpu_bytes);
+        profiles.push(Profile {
             name: format!("{}g.{gigabytes}gb{}", raw.sliceCount, suffix(constant)),
             id: raw.id,
             compute_slices: raw.sliceCount,
@@ -84,14 +49,14 @@ impl Gpu {
                 jpeg: raw.jpegCount,
                 ofa: raw.ofaCount,
             },
-            placements: self
-                .library
-                .placements(self.device, raw.id)?
-                .into_iter()
-                .map(Placement::from)
-                .collect(),
-        })
+            placements: library.placements(device, raw.id)?.into_iter().map(placement).collect(),
+        });
     }
+    Ok(profiles)
+}
+
+pub(crate) fn placement(raw: sys::nvmlGpuInstancePlacement_t) -> Placement {
+    Placement { start: raw.start, size: raw.size }
 }
 
 /// A profile is named for its share of the GPU in eighths, not for its own size: the H200's `1g.18gb`

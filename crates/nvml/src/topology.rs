@@ -1,25 +1,8 @@
-//! Which GPUs are near each other. This is only a preference, so no failure here costs a GPU its place.
+//! Which GPUs are near each other.
 
 use std::collections::BTreeSet;
 
-use nvml_wrapper_sys::bindings as sys;
-
-use crate::{GpuInfo, ffi};
-
-/// `nvmlDeviceGetNumaNodeId` would not do: it answers only where the GPU is a NUMA node itself.
-pub(crate) fn numa_node(library: &ffi::Library, device: ffi::Device) -> Option<u32> {
-    let nodes = library.memory_affinity(device).ok()?;
-    nodes.is_power_of_two().then(|| nodes.trailing_zeros())
-}
-
-pub(crate) fn nvlink_peers(library: &ffi::Library, device: ffi::Device) -> Vec<String> {
-    let peers: BTreeSet<_> = (0..sys::NVML_NVLINK_MAX_LINKS)
-        .filter(|&link| library.nvlink_state(device, link).is_ok_and(|active| active != 0))
-        .filter_map(|link| library.nvlink_far_end(device, link).ok())
-        .map(|pci| ffi::text(&pci.busId))
-        .collect();
-    peers.into_iter().collect()
-}
+use crate::GpuInfo;
 
 /// For each GPU, the lowest index among those that it reaches over NVLink, directly or through
 /// switches and other GPUs, itself included. `None` for a GPU that reaches no other.

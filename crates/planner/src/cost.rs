@@ -2,8 +2,16 @@
 
 use std::ops::Add;
 
+use crate::Gpu;
 use crate::gpu::{Access, FULL_LOAD};
-use crate::{Gpu, Policy};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Policy {
+    /// Take the position that costs the cluster least of what it can still host.
+    Pack,
+    /// Take the least loaded node and, on it, the least loaded GPU.
+    Spread,
+}
 
 /// Lower is better. Costs of one query are comparable across nodes; each field breaks the ties of the one before.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 
 use serde::Serialize;
 
-use crate::{SliceSize, digest, limits};
+use crate::{digest, limits};
 
 /// A run of memory slices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -30,6 +30,14 @@ pub struct Profile {
     pub max_instances: Option<u32>,
     pub memory_bytes: Option<u64>,
     pub engines: Option<Engines>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum SliceSize {
+    /// A profile's name, in any spelling that [`canonical_profile`] knows.
+    Profile(String),
+    /// On each model, the smallest profile without a suffix that has this many usable bytes.
+    Memory(u64),
 }
 
 /// The profiles of one model and what they compete for.

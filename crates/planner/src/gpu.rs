@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::geometry::{Counters, Mask, Room};
-use crate::selector::Version;
+use crate::quantity::Version;
 use crate::{Geometry, Placement, canonical_profile, digest};
 
 /// What selectors and preferences look at.
@@ -77,9 +77,15 @@ struct Marks {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Instance {
     placement: Placement,
-    /// A shape of the geometry, or a name that it lacks.
-    profile: Result<usize, String>,
+    profile: InstanceProfile,
     hold: Hold,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum InstanceProfile {
+    Shape(usize),
+    /// A name that the geometry lacks.
+    Unknown(String),
 }
 
 /// Where marks disagree, the firmer hold counts.
@@ -167,7 +173,8 @@ impl Gpu {
     /// How many instances of a shape are taken.
     pub(crate) fn taken_of(&self, shape: usize) -> u32 {
         let instances = self.marks.iter().flat_map(|marks| &marks.instances);
-        instances.filter(|it| it.hold == Hold::Taken && it.profile == Ok(shape)).count() as u32
+        let profile = InstanceProfile::Shape(shape);
+        instances.filter(|it| it.hold == Hold::Taken && it.profile == profile).count() as u32
     }
 
     /// This GPU without any mark.
@@ -182,10 +189,10 @@ impl Gpu {
     }
 
     fn add(&mut self, profile: &str, placement: Placement, hold: Hold) {
-        let find = |name: &str| self.geometry.as_ref()?.find(name);
-        let profile = find(profile).map(Ok).unwrap_or_else(|| {
+        let find = |name: &str| self.geometry.as_ref()?.find(name).map(InstanceProfile::Shape);
+        let profile = find(profile).unwrap_or_else(|| {
             let name = canonical_profile(profile);
-            find(&name).ok_or(name)
+            find(&name).unwrap_or(InstanceProfile::Unknown(name))
         });
         let instances = &mut self.marks_mut().instances;
         match instances
@@ -254,8 +261,12 @@ fn settle(geometry: &Geometry, instances: &[Instance]) -> (Room, Vec<Offer>) {
             room = room.without(mask, &takes);
         }
         if instance.hold != Hold::Taken && mask & contested == 0 {
-            let shape =
-                instance.profile.clone().ok().filter(|_| instance.placement.mask() == Some(mask));
+            let shape = match instance.profile {
+                InstanceProfile::Shape(shape) if instance.placement.mask() == Some(mask) => {
+                    Some(shape)
+                }
+                _ => None,
+            };
             offers.push(Offer { shape, mask, takes, reclaimable });
         }
     }
@@ -273,8 +284,8 @@ impl Instance {
     /// An unknown profile is taken to need as much as any known one that is no larger.
     fn takes(&self, geometry: &Geometry) -> Counters {
         match self.profile {
-            Ok(shape) => geometry.shapes[shape].takes,
-            Err(_) => {
+            InstanceProfile::Shape(shape) => geometry.shapes[shape].takes,
+            InstanceProfile::Unknown(_) => {
                 let no_larger = geometry
                     .shapes
                     .iter()

@@ -26,7 +26,6 @@
 mod arrangement;
 mod capacity;
 mod cost;
-mod demand;
 mod diagnose;
 mod explain;
 mod geometry;
@@ -34,6 +33,7 @@ mod gpu;
 mod greedy;
 mod layout;
 pub mod limits;
+mod mix;
 mod needs;
 mod node;
 mod partitions;
@@ -49,16 +49,38 @@ mod unfit;
 mod worth;
 
 pub use capacity::{Capacity, ProfileCapacity};
-pub use cost::Cost;
+pub use cost::{Cost, Policy};
 pub use explain::{Explanation, Terms};
-pub use geometry::{Engines, Geometry, Placement, Profile, canonical_profile};
+pub use geometry::{Engines, Geometry, Placement, Profile, SliceSize, canonical_profile};
 pub use gpu::{Gpu, GpuFacts};
+pub use node::{Grant, Plan};
 pub use partitions::{Budget, Partitions, Position};
-pub use planner::{Grant, Plan, Planner, Policy, Query};
-pub use quantity::{QuantityError, parse_quantity, parse_quantity_millis};
-pub use request::{Parent, Request, SliceSize, Want};
-pub use selector::{Comparison, Selector, Version};
+pub use planner::{Planner, Query};
+pub use quantity::{QuantityError, Version, parse_quantity, parse_quantity_millis};
+pub use request::{Parent, Request, Want};
+pub use selector::{Comparison, Selector};
 pub use unfit::{Limit, Obstacle, Unfit};
+
+impl Planner {
+    /// Why the requests fit on none of these nodes, for the pod's owner.
+    pub fn explain<'g>(
+        &self,
+        requests: &[Request],
+        nodes: impl IntoIterator<Item = &'g [Gpu]>,
+    ) -> Explanation {
+        self.explain_in(&Terms::PARAMETERS, requests, nodes)
+    }
+
+    /// The same, for requests that were not made through claim parameters.
+    pub fn explain_in<'g>(
+        &self,
+        terms: &Terms,
+        requests: &[Request],
+        nodes: impl IntoIterator<Item = &'g [Gpu]>,
+    ) -> Explanation {
+        explain::explain(self, terms, requests, &nodes.into_iter().collect::<Vec<_>>())
+    }
+}
 
 /// Fast and unseeded. No result depends on the order of such a map.
 type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;

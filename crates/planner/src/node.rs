@@ -4,7 +4,7 @@ use crate::geometry::Mask;
 use crate::gpu::Access;
 use crate::needs::Needs;
 use crate::pricing::Pricing;
-use crate::{Cost, Gpu, Grant, Placement, Plan};
+use crate::{Cost, Gpu, Placement};
 
 pub(crate) struct Node<'a> {
     pub gpus: &'a [Gpu],
@@ -20,6 +20,20 @@ pub(crate) struct Host {
     pub gpu: usize,
     pub model: usize,
     pub shape: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub cost: Cost,
+    /// One for each request, in their order.
+    pub grants: Vec<Grant>,
+}
+
+/// GPUs are named by their position in the slice that was given.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Grant {
+    Gpus(Vec<usize>),
+    Slice { gpu: usize, profile: String, placement: Placement },
 }
 
 /// A plan in the making.
@@ -77,11 +91,8 @@ impl<'a> Node<'a> {
         }
         for need in 0..needs.slices.len() {
             let host = |gpu| {
-                needs.hosted(pricing, need, &gpus[gpu]).map(|(model, shape)| Host {
-                    gpu,
-                    model,
-                    shape,
-                })
+                let (model, shape) = needs.hosted(pricing, need, &gpus[gpu])?;
+                Some(Host { gpu, model, shape })
             };
             let found: Vec<Host> = (0..gpus.len()).filter_map(host).collect();
             if found.is_empty() {

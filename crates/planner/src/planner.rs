@@ -1,27 +1,16 @@
 //! The entry points.
 
-use crate::demand::Demand;
+use crate::mix::ProfileMix;
 use crate::needs::Needs;
 use crate::node::{Draft, Node};
 use crate::pricing::Pricing;
 use crate::search::{Effort, Exhausted};
-use crate::{
-    Cost, Explanation, Gpu, Limit, Placement, Request, Terms, Unfit, explain, greedy, limits,
-    search,
-};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Policy {
-    /// Take the position that costs the cluster least of what it can still host.
-    Pack,
-    /// Take the least loaded node and, on it, the least loaded GPU.
-    Spread,
-}
+use crate::{Cost, Gpu, Limit, Plan, Policy, Request, Unfit, greedy, limits, search};
 
 #[derive(Clone, Debug)]
 pub struct Planner {
-    pub(crate) policy: Policy,
-    pub(crate) demand: Demand,
+    policy: Policy,
+    mix: ProfileMix,
 }
 
 /// One pod's requests, ready to be tried on many nodes.
@@ -32,57 +21,24 @@ pub struct Query<'p> {
     bids: Effort,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Plan {
-    pub cost: Cost,
-    /// One for each request, in their order.
-    pub grants: Vec<Grant>,
-}
-
-/// GPUs are named by their position in the slice that was given.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Grant {
-    Gpus(Vec<usize>),
-    Slice { gpu: usize, profile: String, placement: Placement },
-}
-
 impl Planner {
     pub fn new(policy: Policy) -> Self {
-        Self { policy, demand: Demand::default() }
+        Self { policy, mix: ProfileMix::default() }
     }
 
     /// Tells the planner of a new pod, so that it keeps room for the profiles that are asked for.
     pub fn note_demand(&mut self, requests: &[Request]) {
-        self.demand.note(requests);
+        self.mix.note(requests);
     }
 
     /// Fails if the requests are invalid or over a [limit](limits).
     pub fn query(&self, requests: &[Request]) -> Result<Query<'_>, Unfit> {
         Ok(Query {
             needs: Needs::new(requests)?,
-            pricing: Pricing::new(self),
+            pricing: Pricing::new(self.policy, &self.mix),
             steps_left: limits::STEPS_PER_POD,
             bids: Effort(limits::STEPS_PER_NODE),
         })
-    }
-
-    /// Why the requests fit on none of these nodes, for the pod's owner.
-    pub fn explain<'g>(
-        &self,
-        requests: &[Request],
-        nodes: impl IntoIterator<Item = &'g [Gpu]>,
-    ) -> Explanation {
-        self.explain_in(&Terms::PARAMETERS, requests, nodes)
-    }
-
-    /// The same, for requests that were not made through claim parameters.
-    pub fn explain_in<'g>(
-        &self,
-        terms: &Terms,
-        requests: &[Request],
-        nodes: impl IntoIterator<Item = &'g [Gpu]>,
-    ) -> Explanation {
-        explain::explain(self, terms, requests, &nodes.into_iter().collect::<Vec<_>>())
     }
 }
 
@@ -124,7 +80,7 @@ impl Query<'_> {
             self.steps_left -= allowed - effort.0;
             draft = found?;
         }
-        let policy = self.pricing.planner.policy;
+        let policy = self.pricing.policy;
         let node_cost = Cost::of_node(policy, policy.standing(gpus));
         Ok(draft.map(|draft| Draft { cost: draft.cost + node_cost, ..draft }))
     }

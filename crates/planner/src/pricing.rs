@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use crate::geometry::{Mask, NameParts, Room};
 use crate::layout::{Layout, Move};
+use crate::mix::ProfileMix;
 use crate::needs::SliceNeed;
 use crate::worth::Worth;
-use crate::{Cost, Geometry, Gpu, Map, Planner, Policy, SliceSize};
+use crate::{Cost, Geometry, Gpu, Map, Policy, SliceSize};
 
 /// Prices moves for one query, and remembers them: a cluster has many GPUs but few different layouts.
 pub(crate) struct Pricing<'p> {
-    pub planner: &'p Planner,
+    pub policy: Policy,
+    mix: &'p ProfileMix,
     models: Vec<Model>,
 }
 
@@ -26,8 +28,8 @@ pub(crate) struct Model {
 }
 
 impl<'p> Pricing<'p> {
-    pub fn new(planner: &'p Planner) -> Self {
-        Self { planner, models: Vec::new() }
+    pub fn new(policy: Policy, mix: &'p ProfileMix) -> Self {
+        Self { policy, mix, models: Vec::new() }
     }
 
     /// The index of a GPU's model, if it can be cut.
@@ -36,7 +38,7 @@ impl<'p> Pricing<'p> {
         let known = self.models.iter().position(|model| Arc::ptr_eq(&model.geometry, geometry));
         known.or_else(|| self.models.iter().position(|model| model.geometry == *geometry)).or_else(
             || {
-                self.models.push(Model::new(self.planner, geometry, needs));
+                self.models.push(Model::new(self.policy, self.mix, geometry, needs));
                 Some(self.models.len() - 1)
             },
         )
@@ -48,7 +50,12 @@ impl<'p> Pricing<'p> {
 }
 
 impl Model {
-    fn new(planner: &Planner, geometry: &Arc<Geometry>, needs: &[SliceNeed]) -> Self {
+    fn new(
+        policy: Policy,
+        mix: &ProfileMix,
+        geometry: &Arc<Geometry>,
+        needs: &[SliceNeed],
+    ) -> Self {
         let serve = |need: &SliceNeed| {
             let shape = geometry.resolve(&need.size)?;
             let name = NameParts::parse(&geometry.shapes[shape].name);
@@ -57,9 +64,9 @@ impl Model {
         };
         Self {
             geometry: geometry.clone(),
-            policy: planner.policy,
+            policy,
             serving: needs.iter().map(serve).collect(),
-            worth: Worth::new(geometry, &planner.demand.by_shape(geometry)),
+            worth: Worth::new(geometry, &mix.by_shape(geometry)),
             cheapest: Map::default(),
         }
     }

@@ -90,3 +90,22 @@ pub(crate) fn format_bytes(bytes: u64) -> String {
     // Rounded down, so that a size shown as on offer can be asked for.
     format!("{}{unit}", (u128::from(bytes) * 100 / u128::from(size)) as f64 / 100.0)
 }
+
+/// Semver order, but with the leading zeros of NVIDIA's versions (`535.104.05`) and optional minor and patch.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version {
+    pub numbers: [u64; 3],
+    pub released: bool,
+}
+
+impl Version {
+    pub fn parse(text: &str) -> Option<Self> {
+        let text = text.trim();
+        let text = text.strip_prefix(['v', 'V']).unwrap_or(text).split('+').next()?;
+        let mut numbers = [0; 3];
+        for (position, part) in text.split('-').next()?.split('.').enumerate() {
+            *numbers.get_mut(position)? = part.parse().ok()?;
+        }
+        Some(Self { numbers, released: !text.contains('-') })
+    }
+}

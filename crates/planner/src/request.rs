@@ -1,6 +1,6 @@
 //! What a pod asks for.
 
-use crate::Selector;
+use crate::{Selector, SliceSize};
 
 /// One claim of a pod.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -16,14 +16,6 @@ pub enum Want {
     Gpus { count: u32, selector: Option<Selector> },
     /// One MIG instance, on a GPU that the selector matches.
     Slice { size: SliceSize, selector: Option<Selector>, parent: Option<Parent> },
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum SliceSize {
-    /// A profile's name, in any spelling that [`canonical_profile`](crate::canonical_profile) knows.
-    Profile(String),
-    /// On each model, the smallest profile without a suffix that has this many usable bytes.
-    Memory(u64),
 }
 
 /// The whole-GPU claim that a slice is cut from.

@@ -9,7 +9,7 @@ impl Query<'_> {
         &mut self,
         nodes: impl IntoIterator<Item = (K, &'g [Gpu])>,
     ) -> Option<(K, &'g [Gpu])> {
-        let (policy, by_state) = (self.pricing.planner.policy, !self.needs.matchers.single_out());
+        let (policy, by_state) = (self.pricing.policy, !self.needs.matchers.single_out());
         // A GPU in a state that was seen before can only win on a node that costs less.
         let mut cheapest_node_with: Map<u64, u32> = map_of_layouts();
         let (mut best, mut least) = (None, None::<Cost>);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::quantity::format_bytes;
+use crate::quantity::{Version, format_bytes};
 use crate::{Gpu, GpuFacts, Map};
 
 /// A test on a GPU's facts. Empty lists match nothing.
@@ -186,25 +186,6 @@ fn contains_pattern(text: &str, pattern: &str) -> bool {
         .split('*')
         .try_fold(text.as_str(), |rest, piece| Some(rest.split_once(piece)?.1))
         .is_some()
-}
-
-/// Semver order, but with the leading zeros of NVIDIA's versions (`535.104.05`) and optional minor and patch.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version {
-    pub numbers: [u64; 3],
-    pub released: bool,
-}
-
-impl Version {
-    pub fn parse(text: &str) -> Option<Self> {
-        let text = text.trim();
-        let text = text.strip_prefix(['v', 'V']).unwrap_or(text).split('+').next()?;
-        let mut numbers = [0; 3];
-        for (position, part) in text.split('-').next()?.split('.').enumerate() {
-            *numbers.get_mut(position)? = part.parse().ok()?;
-        }
-        Some(Self { numbers, released: !text.contains('-') })
-    }
 }
 
 /// A selector that remembers its verdict on each model, since a cluster has many GPUs and few models.

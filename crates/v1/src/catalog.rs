@@ -34,16 +34,12 @@ impl<'a> Catalog<'a> {
                 let smaller_profile_bytes = smaller_profile_bytes(profile, status);
                 for at in &profile.placements {
                     let name = slice_device(&whole, &profile.profile, profile.id, at.start);
-                    entries.insert(
-                        name.clone(),
-                        Entry { name, gpu, cut: Some((profile, *at)), smaller_profile_bytes },
-                    );
+                    let cut = Some((profile, *at));
+                    entries.insert(name.clone(), Entry { name, gpu, cut, smaller_profile_bytes });
                 }
             }
-            entries.insert(
-                whole.clone(),
-                Entry { name: whole, gpu, cut: None, smaller_profile_bytes: None },
-            );
+            let entry = Entry { name: whole.clone(), gpu, cut: None, smaller_profile_bytes: None };
+            entries.insert(whole, entry);
         }
         Self(entries)
     }
@@ -155,10 +151,8 @@ fn text(text: &str) -> Option<DeviceAttribute> {
 }
 
 fn number(number: impl TryInto<i64>) -> DeviceAttribute {
-    DeviceAttribute {
-        int: Some(number.try_into().unwrap_or(i64::MAX)),
-        ..DeviceAttribute::default()
-    }
+    let int = Some(number.try_into().unwrap_or(i64::MAX));
+    DeviceAttribute { int, ..DeviceAttribute::default() }
 }
 
 /// As strict semver: `535.104.05` is `535.104.5`, and `8.0` is `8.0.0`.

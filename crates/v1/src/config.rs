@@ -30,6 +30,31 @@ pub struct Config {
     pub sharing: Sharing,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    #[error(
+        "gpu-dra cannot apply a {kind}: {purpose}, which needs NVIDIA's own DRA driver; remove it, \
+         or use a node that runs that driver"
+    )]
+    Unsupported { kind: &'static str, purpose: &'static str },
+    #[error(transparent)]
+    Malformed(#[from] serde_path_to_error::Error<serde_json::Error>),
+    #[error(
+        "kind {kind:?} of {api_version:?} is unknown; use {GPU_KIND} or {MIG_KIND} of {API_VERSION}"
+    )]
+    UnknownKind { kind: String, api_version: String },
+    #[error("mpsConfig has no field {0:?}; it has {known}", known = MPS_KEYS.join(", "))]
+    UnknownMpsField(String),
+    #[error("a MIG slice has no time slice; remove timeSlicingConfig")]
+    TimeSliceOfMig,
+    #[error("timeSlicingConfig needs strategy TimeSlicing")]
+    NeedsTimeSlicing,
+    #[error("mpsConfig needs strategy MPS")]
+    NeedsMps,
+    #[error("a {kind} does not apply to {device}")]
+    WrongDevice { kind: &'static str, device: &'static str },
+}
+
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct Parameters {
@@ -54,45 +79,32 @@ struct Interval {
 
 impl Config {
     /// No schema has checked these parameters, so whatever is not understood is refused.
-    pub fn parse(parameters: &Value) -> Result<Self, String> {
-        if let Some((kind, purpose)) =
+    pub fn parse(parameters: &Value) -> Result<Self, ConfigError> {
+        if let Some(&(kind, purpose)) =
             UNSUPPORTED_KINDS.iter().find(|it| parameters["kind"] == it.0)
         {
-            return Err(format!(
-                "gpu-dra cannot apply a {kind}: {purpose}, which needs NVIDIA's own DRA driver; \
-                 remove it, or use a node that runs that driver"
-            ));
+            return Err(ConfigError::Unsupported { kind, purpose });
         }
         let Parameters { api_version, kind, sharing } =
-            serde_path_to_error::deserialize(parameters).map_err(|error| error.to_string())?;
+            serde_path_to_error::deserialize(parameters)?;
         if api_version != API_VERSION || ![GPU_KIND, MIG_KIND].contains(&&*kind) {
-            return Err(format!(
-                "kind {kind:?} of {api_version:?} is unknown; use {GPU_KIND} or {MIG_KIND} of \
-                 {API_VERSION}"
-            ));
+            return Err(ConfigError::UnknownKind { kind, api_version });
         }
         let mps = parameters["sharing"]["mpsConfig"].as_object();
         if let Some(key) = mps.and_then(|it| it.keys().find(|key| !MPS_KEYS.contains(&&***key))) {
-            return Err(format!("mpsConfig has no field {key:?}; it has {}", MPS_KEYS.join(", ")));
+            return Err(ConfigError::UnknownMpsField(key.clone()));
         }
         let SharingParameters { strategy, time_slicing_config, mps_config } =
             sharing.unwrap_or_default();
         let (strategy, is_for_slices) = (strategy.unwrap_or_default(), kind == MIG_KIND);
         let is_mps = strategy == SharingStrategy::Mps;
-        let misplaced = match (&time_slicing_config, &mps_config) {
-            (Some(_), _) if is_for_slices => {
-                "a MIG slice has no time slice; remove timeSlicingConfig"
-            }
-            (Some(_), _) if is_mps => "timeSlicingConfig needs strategy TimeSlicing",
-            (_, Some(_)) if !is_mps => "mpsConfig needs strategy MPS",
-            _ => {
-                let time_slicing_config = time_slicing_config
-                    .map(|it| TimeSlicingConfig { time_slice: it.interval.unwrap_or_default() });
-                let sharing = Sharing { strategy, time_slicing_config, mps_config };
-                return Ok(Self { is_for_slices, sharing });
-            }
+        let time_slicing_config = match time_slicing_config {
+            Some(_) if is_for_slices => return Err(ConfigError::TimeSliceOfMig),
+            Some(_) if is_mps => return Err(ConfigError::NeedsTimeSlicing),
+            _ if mps_config.is_some() && !is_mps => return Err(ConfigError::NeedsMps),
+            it => it.map(|it| TimeSlicingConfig { time_slice: it.interval.unwrap_or_default() }),
         };
-        Err(misplaced.into())
+        Ok(Self { is_for_slices, sharing: Sharing { strategy, time_slicing_config, mps_config } })
     }
 
     pub fn kind(&self) -> &'static str {

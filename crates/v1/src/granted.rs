@@ -6,7 +6,7 @@ use k8s_openapi::api::resource::v1::{
 };
 
 use crate::names::{DRIVER, is_pool_of};
-use crate::{Catalog, Config, DeviceReport, Entry, Watched, failure, watches_every_gpu};
+use crate::{Catalog, Config, ConfigError, DeviceReport, Entry, Watched, watches_every_gpu};
 
 /// This driver's part of a claim's allocation.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +22,20 @@ pub struct Granted {
     results: Vec<DeviceRequestAllocationResult>,
     /// Those of classes come first, so that the last one that applies wins.
     configs: Vec<DeviceAllocationConfiguration>,
+}
+
+/// The reasons that [`Granted::allocation`] fails with.
+#[derive(Clone, Copy, strum::AsRefStr)]
+pub enum Refusal {
+    /// This one can pass, because the node may not have reported its GPUs yet.
+    UnknownDevice,
+    InvalidConfig,
+}
+
+impl Refusal {
+    fn because(self, message: String) -> Failure {
+        Failure { reason: self.as_ref().into(), message }
+    }
 }
 
 impl Granted {
@@ -79,9 +93,6 @@ impl Granted {
         self.results.len() == allocation.named.len() && self.results.iter().all(is_named)
     }
 
-    /// The reason of the one failure that can pass: the node may not have reported its GPUs yet.
-    pub const UNKNOWN_DEVICE: &str = "UnknownDevice";
-
     /// The devices that it takes and their settings, or why the claim cannot be served.
     pub fn allocation(&self, catalog: &Catalog) -> Result<Allocation, Failure> {
         let mut found = Vec::new();
@@ -93,7 +104,7 @@ impl Granted {
                     "the configuration of request {request:?} is wrong: {error}. Correct it, and \
                      create the claim again"
                 );
-                failure("InvalidConfig", message)
+                Refusal::InvalidConfig.because(message)
             })?;
             let (config, sharing) = config.filter(|(_, it)| !it.sharing.is_default()).unzip();
             let named = NamedDevice {
@@ -126,7 +137,7 @@ impl Granted {
                  pod so that its claim is allocated anew",
                 self.node
             );
-            failure(Self::UNKNOWN_DEVICE, message)
+            Refusal::UnknownDevice.because(message)
         })
     }
 
@@ -135,7 +146,7 @@ impl Granted {
         &self,
         result: &DeviceRequestAllocationResult,
         entry: &Entry,
-    ) -> Result<Option<(u32, Config)>, String> {
+    ) -> Result<Option<(u32, Config)>, ConfigError> {
         let mut last = None;
         for (number, listed) in (0..).zip(&self.configs) {
             let requests = listed.requests.as_deref().unwrap_or_default();
@@ -150,7 +161,7 @@ impl Granted {
                 last = Some((number, config));
             } else if is_named && listed.source != "FromClass" {
                 let device = if entry.cut.is_some() { "a MIG slice" } else { "a whole GPU" };
-                return Err(format!("a {} does not apply to {device}", config.kind()));
+                return Err(ConfigError::WrongDevice { kind: config.kind(), device });
             }
         }
         Ok(last)

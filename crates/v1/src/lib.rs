@@ -18,14 +18,10 @@ mod taint_rule;
 pub use abilities::{Abilities, Counters};
 pub use admin::{Watched, watches_every_gpu};
 pub use catalog::{Catalog, Entry};
-pub use config::Config;
-pub use granted::Granted;
+pub use config::{Config, ConfigError};
+pub use granted::{Granted, Refusal};
 pub use health::{Health, Healths, healths};
 pub use offer::Offer;
 pub use pool::{Write, emptied_former_pool, slices, writes};
 pub use report::DeviceReport;
 pub use taint_rule::{TaintRule, TaintedDevices};
-
-fn failure(reason: &str, message: String) -> gpu_dra_crds::Failure {
-    gpu_dra_crds::Failure { reason: reason.into(), message }
-}

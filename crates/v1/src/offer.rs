@@ -47,6 +47,14 @@ pub(crate) struct Precedence {
     must_be_cut: bool,
 }
 
+/// Why an allocated device is tainted, when its GPU gives no reason of its own.
+#[derive(strum::AsRefStr)]
+enum TaintReason {
+    Missing,
+    NotReady,
+    InTheWay,
+}
+
 impl Offer {
     /// Least capable GPU first. `published` has the devices of GPUs that the status has lost.
     pub(crate) fn boards<'a>(
@@ -55,32 +63,35 @@ impl Offer {
         published: impl Iterator<Item = &'a Device>,
     ) -> Vec<Board> {
         let catalog = Catalog::of(&self.status);
-        let mut cards = ReportedGpu::all(&self.status, &mut Geometries::default());
-        cards.sort_by_key(|card| (card.facts.rank(), card.facts.index));
-        let board = |card: ReportedGpu| {
-            let entries = catalog.entries().filter(|entry| entry.gpu.uuid == card.facts.uuid);
-            self.board(&entries.collect::<Vec<_>>(), card, abilities)
+        let mut reported_gpus = ReportedGpu::all(&self.status, &mut Geometries::default());
+        reported_gpus.sort_by_key(|reported| (reported.facts.rank(), reported.facts.index));
+        let board = |reported: ReportedGpu| {
+            let entries = catalog.entries().filter(|entry| entry.gpu.uuid == reported.facts.uuid);
+            self.board(&entries.collect::<Vec<_>>(), reported, abilities)
         };
-        let mut boards: Vec<_> = cards.into_iter().map(board).collect();
+        let mut boards: Vec<_> = reported_gpus.into_iter().map(board).collect();
         let lost: BTreeMap<_, _> = published
             .filter(|it| self.allocated.contains(&it.name) && catalog.get(&it.name).is_none())
             .map(|device| (&device.name, device))
             .collect();
         boards.extend(lost.into_values().map(|device| Board {
-            devices: vec![(Precedence::default(), barred(device.clone(), "Missing", abilities))],
+            devices: vec![(
+                Precedence::default(),
+                barred(device.clone(), TaintReason::Missing.as_ref(), abilities),
+            )],
             counters: None,
         }));
         boards.retain(|board| !board.devices.is_empty());
         boards
     }
 
-    fn board(&self, entries: &[&Entry], card: ReportedGpu, abilities: Abilities) -> Board {
-        let reason = match &card.unavailable {
+    fn board(&self, entries: &[&Entry], reported: ReportedGpu, abilities: Abilities) -> Board {
+        let reason = match &reported.unavailable {
             Some(unavailable) => unavailable.reason.clone(),
-            None if !self.status.is_ready() => "NotReady".into(),
-            None => "InTheWay".into(),
+            None if !self.status.is_ready() => TaintReason::NotReady.as_ref().into(),
+            None => TaintReason::InTheWay.as_ref().into(),
         };
-        let mut gpu = self.without_claims(card, abilities);
+        let mut gpu = self.without_claims(reported, abilities);
         for entry in entries.iter().filter(|it| self.uncounted.contains(&it.name)) {
             occupy(&mut gpu, entry);
         }
@@ -102,7 +113,7 @@ impl Offer {
     }
 
     /// The GPU as it would be if all its claims ended now. The counters account for those.
-    fn without_claims(&self, mut card: ReportedGpu, abilities: Abilities) -> Gpu {
+    fn without_claims(&self, mut reported: ReportedGpu, abilities: Abilities) -> Gpu {
         let idle = |instance: Instance| {
             let state = match instance.when_idle() {
                 Some(InstanceState::Reclaimable) if abilities.counters == Counters::Nowhere => {
@@ -114,12 +125,13 @@ impl Offer {
             };
             Some(Instance { state, ..instance })
         };
-        card.instances = std::mem::take(&mut card.instances).into_iter().filter_map(idle).collect();
-        let mut gpus = [card.gpu(|_| false)];
+        reported.instances =
+            std::mem::take(&mut reported.instances).into_iter().filter_map(idle).collect();
+        let mut gpus = [reported.gpu(|_| false)];
         self.lingering.iter().for_each(|(uid, held)| take(&mut gpus, uid, held));
         let [mut gpu] = gpus;
         if !self.status.is_ready() {
-            gpu.withdraw("NotReady");
+            gpu.withdraw(TaintReason::NotReady.as_ref());
         }
         gpu
     }

@@ -5,13 +5,14 @@
 
 use gpu_dra_planner::parse_quantity;
 use k8s_openapi::api::resource::v1::{
-    CounterSet, Device, ResourcePool, ResourceSlice, ResourceSliceSpec,
+    Counter, CounterSet, Device, DeviceCounterConsumption, ResourcePool, ResourceSlice,
+    ResourceSliceSpec,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use crate::catalog::quantity;
 use crate::names::{DRIVER, NODE_STEM, digest, pool_name};
-use crate::offer::Board;
+use crate::offer::{Board, taint};
 use crate::{Abilities, Counters, Offer};
 
 const DEVICES: usize = 128;
@@ -77,6 +78,24 @@ pub fn emptied_former_pool(node: &str, published: &[ResourceSlice]) -> Option<Ve
     had_devices.then_some(former)
 }
 
+impl Abilities {
+    /// Slices to create in a dry run, the second only if the first is refused as invalid.
+    pub fn probes(node: &str) -> [ResourceSlice; 2] {
+        const NAME: &str = "probe";
+        let counters = || [(NAME.into(), Counter { value: quantity(1) })].into();
+        let consumption =
+            DeviceCounterConsumption { counter_set: NAME.into(), counters: counters() };
+        let device = Device {
+            name: NAME.into(),
+            consumes_counters: Some(vec![consumption]),
+            taints: Some(vec![taint(NAME)]),
+            ..Device::default()
+        };
+        [vec![CounterSet { name: NAME.into(), counters: counters() }], Vec::new()]
+            .map(|sets| slice(node, NAME, 1, vec![device.clone()], sets))
+    }
+}
+
 fn fit(boards: &[Board], abilities: Abilities) -> bool {
     let devices = || boards.iter().flat_map(|board| &board.devices).map(|(_, device)| device);
     let consumed = devices().flat_map(|device| &device.consumes_counters).flatten();
@@ -87,7 +106,7 @@ fn fit(boards: &[Board], abilities: Abilities) -> bool {
         && consumed.map(|set| set.counters.len()).sum::<usize>() <= COUNTERS_CONSUMED
 }
 
-pub(crate) fn slice(
+fn slice(
     node: &str,
     suffix: &str,
     count: usize,

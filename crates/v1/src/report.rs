@@ -7,7 +7,6 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::apimachinery::pkg::runtime::RawExtension;
 use serde_json::{Value, json};
 
-use crate::failure;
 use crate::names::DRIVER;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -28,14 +27,15 @@ impl DeviceReport {
     pub(crate) fn read(status: &AllocatedDeviceStatus) -> Option<Self> {
         let ready = status.conditions.iter().flatten().find(|it| it.type_ == READY)?;
         let data = status.data.clone().filter(|_| ready.status == "True");
-        let outcome = data.ok_or_else(|| failure(&ready.reason, ready.message.clone()));
+        let failure = || Failure { reason: ready.reason.clone(), message: ready.message.clone() };
+        let outcome = data.ok_or_else(failure);
         Some(Self { name: status.device.clone(), outcome: outcome.map(|data| data.0) })
     }
 
     pub fn status(&self, pool: &str, now: Time) -> AllocatedDeviceStatus {
-        let (status, Failure { reason, message }) = match &self.outcome {
-            Ok(_) => ("True", failure(READY, String::new())),
-            Err(failure) => ("False", failure.clone()),
+        let (status, reason, message) = match &self.outcome {
+            Ok(_) => ("True", READY.into(), String::new()),
+            Err(failure) => ("False", failure.reason.clone(), failure.message.clone()),
         };
         let ready = Condition {
             type_: READY.into(),

@@ -59,6 +59,13 @@ pub fn or_skip<T>(needed: anyhow::Result<T>) -> Option<T> {
     }
 }
 
+/// A file or folder under `../shared`, beside the checkout. Fails with [`Unavailable`] without it.
+pub fn shared(name: &str) -> anyhow::Result<std::path::PathBuf> {
+    let path = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared").join(name);
+    anyhow::ensure!(path.exists(), Unavailable(format!("there is no ../shared/{name}")));
+    Ok(path)
+}
+
 /// Fails with [`Unavailable`] for any user but root.
 pub fn check_root(needed_for: &str) -> anyhow::Result<()> {
     let unavailable = || Unavailable(format!("{needed_for} needs root")).into();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpu_dra_agent::{
     Agent, Checkpoint, Config, Device, Driver, Event, GpuResult, GpuStep, LiveClaim, NodeSettings,
-    Now, Step, Stored,
+    Now, Step, StepError, StepResult, Stored,
 };
 use gpu_dra_crds::NodeAllocationState;
 use gpu_dra_nvml::{Error, ErrorKind};
@@ -188,7 +188,11 @@ impl World {
         let event = match step {
             Step::Answer { call, result } => {
                 note!(self, "agent {}: answers call {call}: {result:?}", self.nodes[pid.node].name);
-                return self.prepare_answered(pid.node, call, result.map(drop));
+                return self.prepare_answered(
+                    pid.node,
+                    call,
+                    result.map(drop).map_err(|it| it.to_string()),
+                );
             }
             Step::Gpu { index, step } => {
                 Event::GpuDone { index, result: self.touch_gpu(pid.node, index, &step)? }
@@ -271,7 +275,7 @@ impl World {
         Ok(result)
     }
 
-    fn save(&mut self, pid: Pid, checkpoint: Checkpoint) -> Result<(), String> {
+    fn save(&mut self, pid: Pid, checkpoint: Checkpoint) -> StepResult {
         let checkpoint = Checkpoint::decode(&checkpoint.encode()).expect("a checkpoint reads back");
         if self.sabotage == Some(Sabotage::CheckpointLast) {
             self.process(pid)
@@ -293,25 +297,23 @@ impl World {
         if !is_full || self.clock.chance(0.2) {
             node.store(checkpoint);
         }
-        if is_full { Err("no space left".into()) } else { Ok(()) }
+        if is_full { Err(StepError::Failed("no space left".into())) } else { Ok(()) }
     }
 
     fn request(&mut self, node: usize, step: Step) -> Event {
         let is_lost = self.loses_a_reply();
         let name = &self.nodes[node].name;
         let reach = if self.api.away_until > self.clock.now {
-            Err("connection refused".to_owned())
+            Err(StepError::Failed("connection refused".into()))
         } else {
             Ok(())
         };
-        let reply = if is_lost { Err("timed out".to_owned()) } else { Ok(()) };
+        let reply = if is_lost { Err(StepError::Failed("timed out".into())) } else { Ok(()) };
         match step {
             Step::ReadClaim { ticket, claim } => {
-                let result = reach.and(reply).and(LiveClaim::of(
-                    self.api.claims.get(&claim.name),
-                    &claim.uid,
-                    name,
-                ));
+                let live = LiveClaim::of(self.api.claims.get(&claim.name), &claim.uid, name);
+                let result =
+                    reach.and(reply).and(live.map_err(|it| StepError::Failed(it.to_string())));
                 Event::ClaimRead { ticket, result }
             }
             Step::PublishStatus { version, status } => Event::Published(
@@ -331,7 +333,7 @@ impl Node {
         match step {
             Step::ListSpecs => Event::SpecsListed(Ok(self.specs.keys().cloned().collect())),
             Step::WriteSpec { .. } if self.disk_full_until > now => {
-                Event::SpecChanged(Err("no space left".into()))
+                Event::SpecChanged(Err(StepError::Failed("no space left".into())))
             }
             Step::WriteSpec { uid, devices } => {
                 self.specs.insert(uid, devices);

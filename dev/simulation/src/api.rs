@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use gpu_dra_agent::{StepError, StepResult};
 use gpu_dra_crds::classic::{PodSchedulingContext, ResourceClaim};
 use gpu_dra_crds::{NodeAllocationState, NodeAllocationStateStatus};
 use gpu_dra_engine::Target;
@@ -267,9 +268,9 @@ impl Api {
             .map_or_else(|why| Reply::Refused(why.into()), |it| Reply::Object(it.into()))
     }
 
-    pub fn create_state(&mut self, node: &str) -> Result<(), String> {
+    pub fn create_state(&mut self, node: &str) -> StepResult {
         if self.states.contains_key(node) {
-            return Err("it exists already".into());
+            return Err(StepError::Conflict);
         }
         self.put(NodeAllocationState {
             metadata: metadata(node, None, Default::default()),
@@ -283,10 +284,10 @@ impl Api {
         node: &str,
         version: &str,
         status: NodeAllocationStateStatus,
-    ) -> Result<(), String> {
-        let state = self.states.get(node).ok_or("not found")?;
+    ) -> StepResult {
+        let state = self.states.get(node).ok_or(StepError::Failed("not found".into()))?;
         if state.metadata.resource_version.as_deref() != Some(version) {
-            return Err("conflict".into());
+            return Err(StepError::Conflict);
         }
         self.put(NodeAllocationState {
             metadata: state.metadata.clone(),

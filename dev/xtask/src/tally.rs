@@ -11,12 +11,16 @@ pub struct Tally {
     slow: usize,
     /// Tests that have said that they cannot run. libtest counts them as passed.
     unrun: usize,
+    /// Skips for want of `../shared`. It is no part of the repository, so CI may lack it.
+    without_shared: usize,
 }
 
 impl Tally {
     /// Takes the counts from `line`, if it closes a run of libtest or of the scenarios.
     pub fn add(&mut self, line: &str) {
         self.unrun += usize::from(line.starts_with("skipped: "));
+        self.without_shared +=
+            usize::from(line.starts_with("skipped: ") && line.contains("there is no ../shared/"));
         let libtest = line.strip_prefix("test result: ").and_then(|rest| rest.split_once(". "));
         let mut parts = libtest.map_or(line, |(_, counts)| counts).split([',', ';']);
         let mut count = |wanted: &str| {
@@ -40,7 +44,9 @@ impl Tally {
     pub fn judge(&self, in_ci: bool) -> Result<(), &'static str> {
         match *self {
             Self { failed: 1.., .. } => Err("some tests failed"),
-            Self { skipped: 1.., .. } if in_ci => Err("in CI, a skip is a failure"),
+            Self { skipped, without_shared, .. } if in_ci && skipped > without_shared => {
+                Err("in CI, a skip is a failure")
+            }
             Self { passed: 0, skipped: 0, .. } => Err("no test has such a name"),
             _ => Ok(()),
         }
@@ -74,6 +80,15 @@ mod tests {
         ]);
         assert_eq!(tally.to_string(), "45 passed, 1 failed, 3 skipped, 12 left to --all");
         assert!(tally.judge(false).is_err());
+    }
+
+    #[test]
+    fn a_missing_shared_folder_is_a_skip_that_ci_accepts() {
+        let tally = tally(&[
+            "skipped: files: there is no ../shared/compat",
+            "test result: ok. 3 passed; 0 failed; 0 ignored",
+        ]);
+        assert_eq!((tally.skipped, tally.judge(true)), (1, Ok(())));
     }
 
     #[test]

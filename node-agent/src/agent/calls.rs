@@ -5,16 +5,16 @@ use std::time::Duration;
 use gpu_dra_crds::{Allocation, ClaimInfo, Handle};
 use gpu_dra_v1::Granted;
 
-use super::readiness::NotReady;
 use super::v1::admin_spec;
 use super::{Agent, Turn};
 use crate::checkpoint::same_devices;
-use crate::obstacle::{is_readable, named};
-use crate::{LiveClaim, Now, Prepared, Step};
+use crate::claim_error::NotReady;
+use crate::names::is_readable;
+use crate::{LiveClaim, Now, PrepareError, Prepared, Step};
 
 /// The kubelet waits 45 s, and after a failure it may not try again for 90 s. So a call waits even
-/// for an obstacle, long enough for a holder that is on its way out.
-const PATIENCE_WITH_OBSTACLES: Duration = Duration::from_secs(10);
+/// when it is blocked, long enough for a holder that is on its way out.
+const PATIENCE_WHEN_BLOCKED: Duration = Duration::from_secs(10);
 const PATIENCE: Duration = Duration::from_secs(40);
 
 #[derive(Clone, Debug)]
@@ -63,18 +63,12 @@ impl Agent {
 
     /// The devices that are allocated to the call's claim on this node: `None` while that is not
     /// known, and an error if there are none or they are not those asked for.
-    pub(super) fn verify(&self, call: &Call) -> Result<Option<&Allocation>, String> {
+    pub(super) fn verify(&self, call: &Call) -> Result<Option<&Allocation>, PrepareError> {
         if !is_readable(&call.claim) {
-            return Err("the claim's namespace, name or uid is not valid".into());
+            return Err(PrepareError::InvalidClaim);
         }
         let (claim, node) = (&call.claim, &self.config.node);
-        let refusal = || {
-            format!(
-                "claim {} does not have these devices on node {node}; delete the pod so that its \
-                 claim is allocated anew",
-                named(claim)
-            )
-        };
+        let refusal = || PrepareError::OtherDevices { claim: claim.clone(), node: node.clone() };
         if call.handle.as_ref().is_some_and(|handle| handle.node != *node) {
             return Err(refusal());
         }
@@ -87,7 +81,7 @@ impl Agent {
                 Ok(Some(live))
             }
             (Some(LiveClaim::Here(Some(live))), None) if self.is_v1() => Ok(Some(live)),
-            (Some(LiveClaim::Refused(cause)), _) => Err(cause.clone()),
+            (Some(LiveClaim::Refused(cause)), _) => Err(PrepareError::Unverified(cause.clone())),
             _ => Err(refusal()),
         }
     }
@@ -105,17 +99,17 @@ impl Agent {
         }
     }
 
-    fn answer(&self, call: &Call, turn: &mut Turn) -> Option<Result<Vec<Prepared>, String>> {
-        let (patience, message) = match self.verify(call) {
+    fn answer(&self, call: &Call, turn: &mut Turn) -> Option<Result<Vec<Prepared>, PrepareError>> {
+        let (patience, error) = match self.verify(call) {
             Err(refusal) => return Some(Err(refusal)),
-            Ok(None) => (PATIENCE, self.why_unverified(call)),
+            Ok(None) => (PATIENCE, PrepareError::Unverified(self.why_unverified(call))),
             Ok(Some(devices)) => match self.can_answer(call, devices) {
                 Ok(()) => return Some(Ok(self.prepared_devices(call, devices))),
-                Err(NotReady::Blocked(obstacle)) => (PATIENCE_WITH_OBSTACLES, obstacle.to_string()),
-                Err(NotReady::Soon) => (PATIENCE, "its devices are still being made".into()),
+                Err(NotReady::Blocked(it)) => (PATIENCE_WHEN_BLOCKED, PrepareError::Blocked(it)),
+                Err(NotReady::Soon) => (PATIENCE, PrepareError::Unfinished),
             },
         };
-        turn.reached(call.since + patience).then_some(Err(message))
+        turn.reached(call.since + patience).then_some(Err(error))
     }
 
     /// The claim as it was read for this call, if the scheduler allocated it.

@@ -11,8 +11,9 @@ use super::release::Release;
 use super::sharing::Shared;
 use super::{Agent, Retry, Turn};
 use crate::checkpoint::{Owned, Record, cuts, same_devices, same_hardware};
-use crate::obstacle::{Obstacle, is_readable, validate};
-use crate::{Checkpoint, LiveClaim, Now, Step, is_plain_uid};
+use crate::claim_error::{ClaimError, validate};
+use crate::names::is_readable;
+use crate::{Checkpoint, LiveClaim, Now, Step, StepResult, is_plain_uid};
 
 /// How long the answer stands that a claim missing from the ledger is still allocated.
 const REREAD_PERIOD: Duration = Duration::from_secs(5);
@@ -189,7 +190,7 @@ impl Agent {
         uid: &str,
         claim: &ClaimInfo,
         wanted: &Allocation,
-    ) -> Result<(), Obstacle> {
+    ) -> Result<(), ClaimError> {
         validate(uid, claim, wanted)?;
         self.check_strays(uid, wanted)?;
         for (holder, record) in &self.checkpoint.claims {
@@ -213,11 +214,8 @@ impl Agent {
             if let Some(gpu) = contested {
                 let is_stuck = self.progress[holder].release.as_ref().map(Release::is_stuck);
                 let lasting = is_stuck.unwrap_or_else(|| self.is_allocated(record) == Some(true));
-                return Err(Obstacle::Held {
-                    gpu: gpu.into(),
-                    holder: record.claim_info.clone(),
-                    lasting,
-                });
+                let (gpu, holder) = (gpu.into(), record.claim_info.clone());
+                return Err(ClaimError::HeldByAnotherClaim { gpu, holder, lasting });
             }
         }
         Ok(())
@@ -269,7 +267,7 @@ impl Agent {
     }
 
     /// An answer to an inquiry that has since been dropped may be out of date, and is ignored.
-    pub(super) fn claim_read(&mut self, ticket: u64, result: Result<LiveClaim, String>, now: Now) {
+    pub(super) fn claim_read(&mut self, ticket: u64, result: StepResult<LiveClaim>, now: Now) {
         let granted = match &result {
             Ok(LiveClaim::Granted(granted)) => Some(granted.clone()),
             _ => None,

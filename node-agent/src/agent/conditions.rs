@@ -5,20 +5,17 @@ use gpu_dra_crds::{Condition, DraApi, Failure, NodeAllocationStateStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::Agent;
-use super::gpus::failure;
-use super::health::MIG_MODE_PENDING;
-use crate::obstacle::{Obstacle, named, slices};
+use super::claims::Progress;
+use crate::Reason;
+use crate::claim_error::ClaimError;
+use crate::names::{named, slices};
 
 impl Agent {
-    /// Whether the node takes claims, or why not.
-    pub fn readiness(&self) -> Result<(), String> {
-        match self.why_not_ready().or(self.why_not_published()) {
-            Some(failure) => Err(failure.message),
-            None if self.report.has_node_state() => Ok(()),
-            None => {
-                Err("the node's NodeAllocationState cannot be read or created; see the log".into())
-            }
-        }
+    /// Why the agent's readiness probe fails, if it does.
+    pub fn why_unready(&self) -> Option<String> {
+        let unheard = "the node's NodeAllocationState cannot be read or created; see the log";
+        let failure = self.why_not_ready().or(self.why_not_published());
+        failure.map(|it| it.message).or((!self.report.has_node_state()).then(|| unheard.into()))
     }
 
     pub(super) fn conditions(
@@ -39,19 +36,14 @@ impl Agent {
         ];
         let condition = |(type_, problem): (&str, Option<Failure>)| {
             let status = if problem.is_some() { "False" } else { "True" };
-            let Failure { reason, message } = problem.unwrap_or_else(|| failure(type_, ""));
+            let fine = || Failure { reason: type_.into(), message: String::new() };
+            let Failure { reason, message } = problem.unwrap_or_else(fine);
             let before = self.report.previous.as_ref().and_then(|status| status.condition(type_));
-            let since = before
-                .filter(|it| it.status == status)
-                .and_then(|it| it.last_transition_time.clone());
+            let unchanged = before.filter(|it| it.status == status);
+            let since = unchanged.and_then(|it| it.last_transition_time.clone());
             let last_transition_time = since.or_else(|| Some(now.clone()));
-            Condition {
-                type_: type_.into(),
-                status: status.into(),
-                reason,
-                message,
-                last_transition_time,
-            }
+            let (type_, status) = (type_.into(), status.into());
+            Condition { type_, status, reason, message, last_transition_time }
         };
         let layout = self.layout_condition().map(|problem| (gpu_dra_layout::CONDITION, problem));
         let pool = self.is_v1().then(|| ("SlicesPublished", self.why_not_published()));
@@ -61,11 +53,11 @@ impl Agent {
     fn why_not_ready(&self) -> Option<Failure> {
         let unwritable = self.journal.error().or(self.specs.listing_error());
         match &self.driver.outcome {
-            _ if self.config.dra_api.is_none() => Some(failure("NoDraApi", DraApi::NEITHER)),
-            None => Some(failure("Starting", "the agent is loading NVML")),
+            _ if self.config.dra_api.is_none() => Some(Reason::NoDraApi.because(DraApi::NEITHER)),
+            None => Some(Reason::Starting.because("the agent is loading NVML")),
             Some(Err(failure)) => Some(failure.clone()),
             Some(Ok(_)) => {
-                let disk = unwritable.map(|error| Obstacle::Unwritable(error.into()).failure());
+                let disk = unwritable.map(|error| ClaimError::CannotWrite(error.into()).failure());
                 self.why_no_gpu_is_usable().or(self.specs.common.no_cuda.clone()).or(disk)
             }
         }
@@ -75,12 +67,12 @@ impl Agent {
     fn why_no_gpu_is_usable(&self) -> Option<Failure> {
         let causes = self.gpus.iter().map(|gpu| {
             let starting =
-                || gpu.scan.is_none().then(|| failure("Starting", "it has not answered yet"));
+                || gpu.scan.is_none().then(|| Reason::Starting.because("it has not answered yet"));
             let cause = self.defect(gpu).or_else(starting)?;
-            (gpu.scan.is_none() || cause.reason == MIG_MODE_PENDING).then_some(cause)
+            (gpu.scan.is_none() || cause.reason == Reason::MigModePending.as_ref()).then_some(cause)
         });
         let first = causes.collect::<Option<Vec<_>>>()?.into_iter().next()?;
-        Some(failure(&first.reason, format!("no GPU is usable. GPU 0: {}", first.message)))
+        Some(Failure { message: format!("no GPU is usable. GPU 0: {}", first.message), ..first })
     }
 
     fn unanswered_queries(&self) -> Option<Failure> {
@@ -92,7 +84,7 @@ impl Agent {
                 scan.info.index,
                 errors.join(", and ")
             );
-            ("QueryFailed".into(), message)
+            Reason::QueryFailed.because(message)
         }))
     }
 
@@ -100,7 +92,7 @@ impl Agent {
         summarise(self.gpus.iter().enumerate().filter_map(|(index, gpu)| {
             let (_, cause) = gpu.failed_switch.as_ref()?;
             let message = format!("GPU {index} could not change MIG mode, and keeps its own for five minutes: {cause}.");
-            Some(("SwitchFailed".into(), message))
+            Some(Reason::SwitchFailed.because(message))
         }))
     }
 
@@ -110,7 +102,7 @@ impl Agent {
             "the {product} is a vGPU, which its guest cannot partition; claim it as it is, or have \
              the host give this VM another vGPU profile or pass the GPU through"
         );
-        Some(failure("VgpuGuest", message))
+        Some(Reason::VgpuGuest.because(message))
     }
 
     fn device_plugin(&self) -> Option<Failure> {
@@ -120,7 +112,7 @@ impl Agent {
              device; keep NVIDIA's device plugin off this node, or cordon the GPUs that it serves",
             resources.join(", ")
         );
-        Some(failure("DevicePlugin", message))
+        Some(Reason::DevicePlugin.because(message))
     }
 
     fn unhealthy_gpus(&self, inventory: &NodeAllocationStateStatus) -> Option<Failure> {
@@ -131,20 +123,19 @@ impl Agent {
             let affected: Vec<_> =
                 self.checkpoint.records_on(uuid).map(|record| named(&record.claim_info)).collect();
             let claims = if affected.is_empty() { "none".into() } else { affected.join(", ") };
-            Some((reason, format!("GPU {index} ({uuid}): {message}. Claims affected: {claims}.")))
+            let message = format!("GPU {index} ({uuid}): {message}. Claims affected: {claims}.");
+            Some(Failure { reason, message })
         });
         summarise(unhealthy)
     }
 
     fn stuck_releases(&self) -> Option<Failure> {
         let claims = self.checkpoint.claims.iter().filter_map(|(uid, record)| {
-            let progress = &self.progress[uid];
-            let users = progress.release.as_ref()?.held_by.map(still_used_by);
-            let undoing = progress
-                .shared
-                .retry
-                .lasting()
-                .filter(|_| progress.release.as_ref().is_some_and(|it| it.has_no_containers));
+            let Progress { release: Some(release), shared, .. } = &self.progress[uid] else {
+                return None;
+            };
+            let users = release.held_by.map(still_used_by);
+            let undoing = shared.retry.lasting().filter(|_| release.has_no_containers);
             let cause =
                 undoing.map(|it| format!("its sharing cannot be undone yet: {it}")).or(users)?;
             Some(format!("Claim {}: {cause}.", named(&record.claim_info)))
@@ -153,12 +144,9 @@ impl Agent {
         let instances = scanned.flat_map(|(gpu, scan)| {
             scan.instances.iter().filter_map(|found| {
                 let error = gpu.stuck.get(&found.id)?.lasting()?;
-                let owned = self.checkpoint.owner(&scan.info.uuid, found.id);
-                let owned = owned.filter(|it| {
-                    !self.checkpoint.is_held(it) || self.checkpoint.released_part(it).is_some()
-                })?;
+                let owned = self.checkpoint.owner(&scan.info.uuid, found.id)?;
                 let what = if self.checkpoint.is_held(owned) {
-                    "A compute instance in the"
+                    self.checkpoint.released_part(owned).map(|_| "A compute instance in the")?
                 } else {
                     "The"
                 };
@@ -166,7 +154,7 @@ impl Agent {
                 Some(format!("{what} {profile} at {at} of {gpu} cannot be destroyed yet: {error}."))
             })
         });
-        summarise(claims.chain(instances).map(|message| ("InUse".into(), message)))
+        summarise(claims.chain(instances).map(|message| Reason::InUse.because(message)))
     }
 }
 
@@ -175,7 +163,6 @@ pub(super) fn still_used_by(users: &str) -> String {
 }
 
 /// The first problem's reason, with the messages of all.
-fn summarise(problems: impl Iterator<Item = (String, String)>) -> Option<Failure> {
-    let (reasons, messages): (Vec<_>, Vec<_>) = problems.unzip();
-    reasons.first().map(|reason| failure(reason, messages.join(" ")))
+fn summarise(problems: impl Iterator<Item = Failure>) -> Option<Failure> {
+    problems.reduce(|all, it| Failure { message: format!("{} {}", all.message, it.message), ..all })
 }

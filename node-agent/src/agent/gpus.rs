@@ -1,4 +1,4 @@
-//! The picture of the driver and of each GPU.
+//! What the agent knows of the driver and of each GPU.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,9 +7,8 @@ use gpu_dra_crds::names::PAUSED_LABEL;
 use gpu_dra_crds::{Failure, Placement, Slice};
 use gpu_dra_nvml::{self as nvml, ErrorKind, GpuInstance};
 
-use super::modes::Switch;
 use super::{Agent, Retry, Turn};
-use crate::{Driver, GpuStep, Now, Scan, Step};
+use crate::{Driver, GpuStep, Now, Reason, Scan, Step};
 
 const RELOAD_PERIOD: Duration = Duration::from_secs(2);
 
@@ -28,7 +27,7 @@ pub(super) struct Gpu {
     pub failure: Option<nvml::Error>,
     pub task: Option<Task>,
     pub is_hung: bool,
-    /// The picture may be wrong, so nothing is changed before the next scan.
+    /// `scan` may be out of date, so nothing is changed before the next scan.
     pub needs_scan: bool,
     pub next_scan: Duration,
     /// The ticket of the step that last listed the processes.
@@ -69,6 +68,14 @@ pub(super) enum Purpose {
     Layout(String),
 }
 
+/// A switch that was asked of the driver. Only the next scan tells how it went: the call can fail
+/// and leave the mode pending, or succeed and change nothing.
+#[derive(Clone, Debug)]
+pub(super) struct Switch {
+    pub enabled: bool,
+    pub error: Option<nvml::Error>,
+}
+
 pub(super) enum Presence<'a> {
     Working(&'a Gpu, &'a Scan),
     Failing(&'a Gpu),
@@ -82,13 +89,6 @@ impl Gpu {
         self.failure.is_some_and(|error| error.kind == ErrorKind::Lost)
     }
 
-    pub fn see_holders(&mut self, holders: &[String]) {
-        self.holders = match holders {
-            [] => String::new(),
-            _ => format!(" (the GPU is open in {})", holders.join(", ")),
-        };
-    }
-
     pub fn has_answered(&self) -> bool {
         self.scan.is_some() || self.failure.is_some() || self.is_hung
     }
@@ -100,17 +100,17 @@ impl Gpu {
         }
         let error = self.failure?;
         Some(match error.kind {
-            ErrorKind::Lost => failure("Lost", error.to_string()),
-            ErrorKind::NoPermission => failure("NoPermission", error.to_string()),
-            ErrorKind::ResetRequired => failure("ResetNeeded", error.to_string()),
-            _ => failure("QueryFailed", format!("{error}; see the node's kernel log")),
+            ErrorKind::Lost => Reason::Lost.because(error),
+            ErrorKind::NoPermission => Reason::NoPermission.because(error),
+            ErrorKind::ResetRequired => Reason::ResetNeeded.because(error),
+            _ => Reason::QueryFailed.because(format!("{error}; see the node's kernel log")),
         })
     }
 }
 
 impl Scan {
     pub(super) fn instance_at(&self, profile: &str, at: Placement) -> Option<&GpuInstance> {
-        self.instances.iter().find(|it| it.profile == profile && placement(it.placement) == at)
+        self.instances.iter().find(|it| it.profile == profile && it.placement == at)
     }
 
     pub(super) fn instance_for(&self, slice: &Slice) -> Option<&GpuInstance> {
@@ -136,18 +136,10 @@ pub(super) fn sole_device(instance: &GpuInstance) -> Option<&nvml::ComputeInstan
     }
 }
 
-pub(super) fn placement(at: nvml::Placement) -> Placement {
-    Placement { start: at.start, size: at.size }
-}
-
-pub(super) fn failure(reason: &str, message: impl Into<String>) -> Failure {
-    Failure { reason: reason.into(), message: message.into() }
-}
-
 fn not_responding() -> Failure {
     let message =
         "an NVML call does not return; see the node's kernel log, and reboot it if this lasts";
-    failure("NotResponding", message)
+    Reason::NotResponding.because(message)
 }
 
 impl Agent {
@@ -186,7 +178,7 @@ impl Agent {
                      `kubectl label node {} {PAUSED_LABEL}-`",
                     self.config.node
                 );
-                self.driver.outcome = Some(Err(failure("Paused", message)));
+                self.driver.outcome = Some(Err(Reason::Paused.because(message)));
             }
             (None, _) => {
                 if turn.reached(self.driver.next_load) {
@@ -204,6 +196,14 @@ impl Agent {
             vec![Gpu { needs_scan: true, last_fault: now.elapsed, ..Gpu::default() }; count];
         let next_load = now.elapsed + RELOAD_PERIOD;
         self.driver = DriverState { outcome: Some(result), loading_since: None, next_load };
+    }
+
+    pub(super) fn see_holders(&mut self, index: usize, holders: &[String]) {
+        let Some(gpu) = self.gpus.get_mut(index) else { return };
+        gpu.holders = match holders {
+            [] => String::new(),
+            _ => format!(" (the GPU is open in {})", holders.join(", ")),
+        };
     }
 
     pub(super) fn gpu_mut(&mut self, uuid: &str) -> Option<&mut Gpu> {

@@ -2,8 +2,7 @@
 
 use gpu_dra_nvml::GpuInstance;
 
-use super::gpus::{Gpu, Purpose, Task};
-use super::modes::Switch;
+use super::gpus::{Gpu, Purpose, Switch, Task};
 use super::needs::Need;
 use super::{Agent, Turn};
 use crate::checkpoint::{Cut, Owned, Record};

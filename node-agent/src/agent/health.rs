@@ -1,16 +1,15 @@
 //! When a GPU stops taking new claims, and when it returns.
 
 use gpu_dra_crds::Failure;
-use gpu_dra_crds::names::{CORDONED_REASON, RECONFIGURING_REASON};
-use gpu_dra_nvml::{EventKind, Health};
+use gpu_dra_nvml::EventKind;
 
 use super::Agent;
-use super::gpus::{Gpu, failure};
-use crate::Now;
+use super::gpus::Gpu;
 use crate::checkpoint::Fault;
+use crate::names::on_or_off;
+use crate::{NodeSettings, Now, Reason};
 
 const XID_OFF_THE_BUS: u64 = 79;
-pub(super) const MIG_MODE_PENDING: &str = "MigModePending";
 
 impl Fault {
     fn is_in_memory(&self) -> bool {
@@ -42,6 +41,22 @@ impl Agent {
         fault.memory_followed |= kind.is_memory_error() && !fault.is_in_memory();
     }
 
+    pub(super) fn see_settings(&mut self, settings: NodeSettings) {
+        // A fault remembers the value that it was raised under, so that a request made while the
+        // agent was down counts, and an old one does not.
+        self.checkpoint.faults.retain(|uuid, fault| {
+            let asked = settings.rechecks.get(uuid).map_or("", String::as_str);
+            fault.recheck.get_or_insert_with(|| asked.into()) == asked || asked.is_empty()
+        });
+        let earlier = self.settings.take().unwrap_or_default().rechecks;
+        for (uuid, _) in settings.rechecks.iter().filter(|it| earlier.get(it.0) != Some(it.1)) {
+            if let Some(gpu) = self.gpu_mut(uuid) {
+                (gpu.needs_scan, gpu.create_broken, gpu.failed_switch) = (true, None, None);
+            }
+        }
+        self.settings = Some(settings);
+    }
+
     /// Forgets a GPU's fault if the scan that has just ended shows it repaired.
     pub(super) fn recheck_health(&mut self, index: usize, now: Now) {
         let gpu = &mut self.gpus[index];
@@ -65,32 +80,24 @@ impl Agent {
 
     /// Why the GPU takes no new claims.
     pub(super) fn unavailability(&self, gpu: &Gpu) -> Option<Failure> {
-        let reconfiguring = || {
-            let scan = gpu.scan.as_ref()?;
-            let laid_out =
-                self.layout.gpu(scan).filter(|it| it.withdraws).map(|it| it.target.mig_enabled);
-            let enabled = gpu
-                .switch
-                .as_ref()
-                .map(|it| it.enabled)
-                .or(laid_out)
-                .or(self.coming_mode(gpu, scan))?;
-            let mode = if enabled { "on" } else { "off" };
-            Some(failure(
-                RECONFIGURING_REASON,
-                format!("MIG is turned {mode} as soon as nothing uses it"),
-            ))
-        };
-        self.defect(gpu).or_else(reconfiguring).or_else(|| {
-            let (node, uuid) = (&self.config.node, &gpu.scan.as_ref()?.info.uuid);
-            let message =
-                || format!("it is cordoned; `kubectl gpu uncordon {node} {uuid}` brings it back");
-            self.settings
-                .as_ref()?
-                .cordoned
-                .contains(uuid)
-                .then(|| failure(CORDONED_REASON, message()))
-        })
+        self.defect(gpu).or_else(|| self.reconfiguring(gpu)).or_else(|| self.cordon(gpu))
+    }
+
+    fn reconfiguring(&self, gpu: &Gpu) -> Option<Failure> {
+        let (scan, switching) = (gpu.scan.as_ref()?, gpu.switch.as_ref().map(|it| it.enabled));
+        let laid_out =
+            self.layout.gpu(scan).filter(|it| it.withdraws).map(|it| it.target.mig_enabled);
+        let mode = on_or_off(switching.or(laid_out).or(self.coming_mode(gpu, scan))?);
+        let message = format!("MIG is turned {mode} as soon as nothing uses it");
+        Some(Reason::Reconfiguring.because(message))
+    }
+
+    fn cordon(&self, gpu: &Gpu) -> Option<Failure> {
+        let node = &self.config.node;
+        let uuid = self.settings.as_ref()?.cordoned.get(&gpu.scan.as_ref()?.info.uuid)?;
+        let message =
+            format!("it is cordoned; `kubectl gpu uncordon {node} {uuid}` brings it back");
+        Some(Reason::Cordoned.because(message))
     }
 
     /// What is wrong with the GPU itself.
@@ -100,40 +107,33 @@ impl Agent {
         let Some(scan) = gpu.scan.as_ref().filter(|_| gpu.outage().is_none()) else {
             return gpu.outage();
         };
-        if let Some(Fault { xid, time, .. }) = self.checkpoint.faults.get(&scan.info.uuid) {
-            return Some(match xid {
-                Some(xid) => failure("Xid", format!("XID {xid} at {time:.0}; {REMEDY}")),
-                None => failure(
-                    "EccError",
-                    format!("uncorrectable memory error at {time:.0}; {REMEDY}"),
-                ),
-            });
-        }
-        if let Some(pending) = scan.mig_pending {
-            let mode = if pending { "on" } else { "off" };
-            let message = format!(
-                "turning MIG {mode} waits for a reset{}; reset the GPU or reboot the node",
-                gpu.holders
-            );
-            return Some(failure(MIG_MODE_PENDING, message));
-        }
-        match scan.health {
-            Health { row_remap_failed: true, .. } => {
-                Some(failure("EccError", "a bad memory row cannot be replaced; replace the GPU"))
+        let (fault, health) = (self.checkpoint.faults.get(&scan.info.uuid), scan.health);
+        let (reason, cause, remedy) = match (fault, scan.mig_pending) {
+            (Some(Fault { xid: Some(xid), time, .. }), _) => {
+                (Reason::Xid, format!("XID {xid} at {time:.0}"), REMEDY)
             }
-            Health { uncorrected_ecc_errors: 1.., .. } | Health { row_remap_pending: true, .. } => {
-                Some(failure(
-                    "EccError",
-                    format!("it has had uncorrectable memory errors; {REMEDY}"),
-                ))
+            (Some(Fault { time, .. }), _) => {
+                (Reason::EccError, format!("uncorrectable memory error at {time:.0}"), REMEDY)
             }
-            Health { recovery_needed: true, .. } => {
-                Some(failure("ResetNeeded", format!("the driver asks for a recovery; {REMEDY}")))
+            (None, Some(pending)) => {
+                let cause =
+                    format!("turning MIG {} waits for a reset{}", on_or_off(pending), gpu.holders);
+                (Reason::MigModePending, cause, "reset the GPU or reboot the node")
             }
-            _ => gpu.create_broken.map(|(_, error)| {
+            _ if health.row_remap_failed => {
+                (Reason::EccError, "a bad memory row cannot be replaced".into(), "replace the GPU")
+            }
+            _ if health.uncorrected_ecc_errors > 0 || health.row_remap_pending => {
+                (Reason::EccError, "it has had uncorrectable memory errors".into(), REMEDY)
+            }
+            _ if health.recovery_needed => {
+                (Reason::ResetNeeded, "the driver asks for a recovery".into(), REMEDY)
+            }
+            _ => {
                 let remedy = "see the node's kernel log. It is tried again within a minute";
-                failure("CreateFailing", format!("{error}; {remedy}"))
-            }),
-        }
+                (Reason::CreateFailing, gpu.create_broken?.1.to_string(), remedy)
+            }
+        };
+        Some(reason.because(format!("{cause}; {remedy}")))
     }
 }

@@ -6,10 +6,10 @@ use gpu_dra_nvml::{ComputeInstance, GpuInstance};
 
 use super::Agent;
 use super::conditions::still_used_by;
-use super::gpus::{Gpu, placement, sole_device};
+use super::gpus::{Gpu, sole_device};
 use super::needs::Need;
-use super::status::qualified_name;
 use crate::checkpoint::{Content, Owned};
+use crate::names::qualified_name;
 use crate::{ExistingMig, Scan};
 
 type Verdict<'a> = (InstanceState, Option<&'a ClaimInfo>, Option<String>);
@@ -37,7 +37,7 @@ impl Agent {
         parts.sort_by_key(|part| part.placement);
         Instance {
             profile: found.profile.clone(),
-            placement: placement(found.placement),
+            placement: found.placement,
             uuid,
             state,
             lent_as: (state == Claimed && owned.is_none()).then(|| self.lent_as(scan, found)),
@@ -65,11 +65,8 @@ impl Agent {
         let stuck =
             owned.id.and_then(|id| gpu.stuck.get(&id)?.lasting()).filter(|_| releases.is_empty());
         let users = releases.iter().find_map(|release| release.held_by).map(still_used_by);
-        (
-            Releasing,
-            Some(&owned.claim_info),
-            users.or(stuck.map(|it| format!("{it}; the agent keeps trying"))),
-        )
+        let message = users.or(stuck.map(|it| format!("{it}; the agent keeps trying")));
+        (Releasing, Some(&owned.claim_info), message)
     }
 
     fn judge_theirs<'a>(&'a self, gpu: &Gpu, scan: &'a Scan, found: &GpuInstance) -> Verdict<'a> {

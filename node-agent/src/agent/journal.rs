@@ -2,7 +2,7 @@
 
 use super::{Retry, Turn};
 use crate::checkpoint::{Owned, Record};
-use crate::{Checkpoint, Now, Step};
+use crate::{Checkpoint, Now, Step, StepResult};
 
 #[derive(Clone, Debug)]
 pub(super) struct Journal {
@@ -54,7 +54,7 @@ impl Journal {
         turn.start(Step::SaveCheckpoint(wanted.clone()));
     }
 
-    pub fn saved(&mut self, result: Result<(), String>, now: Now) {
+    pub fn saved(&mut self, result: StepResult, now: Now) {
         match (self.saving.take(), result) {
             (Some(saved), Ok(())) => *self = Self { exact: true, ..Self::new(&saved) },
             (Some(_), Err(error)) => self.retry.failed(error, now),

@@ -7,28 +7,31 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpu_dra_crds::{ClaimInfo, Failure, NodeAllocationStateSpec, NodeAllocationStateStatus};
-use gpu_dra_layout::{self as layout, CONDITION, GpuPlan, Layouts, Plan, State, restore};
-use gpu_dra_nvml::{self as nvml, GpuInstance};
+use gpu_dra_crds::{
+    ClaimInfo, Failure, NodeAllocationStateSpec, NodeAllocationStateStatus, Placement,
+};
+use gpu_dra_layout::{
+    self as layout, CONDITION, GpuPlan, Layouts, NodePlan, Refusal, State, restore,
+};
+use gpu_dra_nvml::GpuInstance;
 
-use super::gpus::{Gpu, failure, placement};
+use super::gpus::Gpu;
 use super::hardware::Work;
 use super::{Agent, Retry, Turn};
 use crate::checkpoint::LayoutChange;
-use crate::obstacle::is_readable;
-use crate::{GpuStep, Now, Scan, Step};
+use crate::names::is_readable;
+use crate::{GpuStep, Now, Reason, Scan, Step, StepResult};
 
 const PODS_PERIOD: Duration = Duration::from_secs(15);
 /// How long the watch may take to show the label that we set.
 const ECHO_TIMEOUT: Duration = Duration::from_secs(10);
-const PENDING: &str = "Pending";
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Layout {
     /// The file with a digest of its text, or why there is none.
     file: Option<Result<(Arc<Layouts>, u64), Failure>>,
     planned_on: Option<Box<Input>>,
-    plan: Option<Plan>,
+    plan: Option<NodePlan>,
     /// Why the config was refused before anything was touched.
     refusal: Option<Failure>,
     /// Of the steps of a rollback, which has nothing to fall back on.
@@ -50,13 +53,13 @@ struct Input {
 }
 
 impl Layout {
-    pub fn see_file(&mut self, data: Result<BTreeMap<String, String>, String>) {
+    pub fn see_file(&mut self, data: StepResult<BTreeMap<String, String>>) {
         let parse = |data: BTreeMap<_, _>| {
             let layouts = Layouts::from_config_map(&data);
-            let layouts = layouts.map_err(|error| failure("InvalidConfig", error.to_string()))?;
+            let layouts = layouts.map_err(|error| Reason::InvalidConfig.because(error))?;
             Ok((Arc::new(layouts), digest(data.values())))
         };
-        self.file = Some(data.map_err(|error| failure("NoConfigMap", error)).and_then(parse));
+        self.file = Some(data.map_err(|error| Reason::NoConfigMap.because(error)).and_then(parse));
     }
 
     pub fn gpu(&self, scan: &Scan) -> Option<&GpuPlan> {
@@ -64,7 +67,7 @@ impl Layout {
     }
 
     pub fn holds(&self, scan: &Scan, found: &GpuInstance) -> bool {
-        self.gpu(scan).is_some_and(|it| it.target.holds(&found.profile, placement(found.placement)))
+        self.gpu(scan).is_some_and(|it| it.target.holds(&found.profile, found.placement))
     }
 
     pub fn mode_of(&self, scan: &Scan) -> Option<bool> {
@@ -77,7 +80,7 @@ impl Layout {
         }
     }
 
-    pub fn label_set(&mut self, result: Result<(), String>, now: Now) {
+    pub fn label_set(&mut self, result: StepResult, now: Now) {
         let Some(state) = self.labelling.take() else { return };
         let mut retry = self.labelled.take().map(|(_, retry)| retry).unwrap_or_default();
         match result {
@@ -149,7 +152,9 @@ impl Agent {
         let node = layout::Node { status: &input.status, spec: &input.spec };
         let planned = (!input.is_failed).then(|| layouts.plan(name, node)).transpose();
         let change = &mut self.checkpoint.layout;
-        self.layout.refusal = planned.as_ref().err().map(|it| failure(it.reason(), it.to_string()));
+        let refused =
+            |it: &Refusal| Failure { reason: it.reason().into(), message: it.to_string() };
+        self.layout.refusal = planned.as_ref().err().map(refused);
         self.layout.plan = match (planned.ok().flatten(), change) {
             (Some(plan), change) => {
                 for gpu in plan.gpus.iter().filter(|gpu| gpu.next_step().is_some()) {
@@ -204,12 +209,11 @@ impl Agent {
     ) -> Option<()> {
         let plan = self.layout.gpu(scan).filter(|_| self.layout.planned_on.is_some())?;
         let (step, published) = (plan.next_step()?, self.published(&plan.uuid)?);
-        let is_reserved = plan.reserved.iter().all(|it| {
-            let covers = |run: &gpu_dra_crds::Placement| {
-                run.start <= it.start && it.start + it.size <= run.start + run.size
-            };
-            published.reserved.iter().any(covers)
-        });
+        let covers = |run: &Placement, it: &Placement| {
+            run.start <= it.start && it.start + it.size <= run.start + run.size
+        };
+        let is_reserved =
+            plan.reserved.iter().all(|it| published.reserved.iter().any(|run| covers(run, it)));
         let is_fenced = published.unavailable.is_some() || (is_reserved && !plan.withdraws);
         if !is_fenced
             || !self.journal.has_way_back(&self.checkpoint, &plan.uuid)
@@ -218,7 +222,6 @@ impl Agent {
             return None;
         }
         let found = step.slice().and_then(|slice| scan.instance_for(slice));
-        let at = |it: gpu_dra_crds::Placement| nvml::Placement { start: it.start, size: it.size };
         let gpu_step = match step {
             layout::Step::SetMigMode(_) if self.hindrance_to_switch(gpu, scan).is_some() => {
                 return None;
@@ -226,11 +229,9 @@ impl Agent {
             layout::Step::SetMigMode(enabled) => GpuStep::SetMigMode(*enabled),
             layout::Step::Create(slice) => {
                 let profile = scan.profiles.iter().find(|it| it.name == slice.profile)?;
-                GpuStep::CreateGpuInstance(profile.clone(), at(slice.placement))
+                GpuStep::CreateGpuInstance(profile.clone(), slice.placement)
             }
-            layout::Step::CreateCompute(_, it) => {
-                GpuStep::CreatePart(found?.clone(), at(it.placement))
-            }
+            layout::Step::CreateCompute(_, it) => GpuStep::CreatePart(found?.clone(), it.placement),
             layout::Step::Destroy(_) => return work.remove_for_layout(step, found?, None),
             layout::Step::DestroyCompute(_, it) => {
                 let devices = &found?.compute_instances;
@@ -256,7 +257,7 @@ impl Agent {
     }
 
     /// What is left of a plan, with whatever holds up a step that it takes to be possible.
-    fn describe(&self, plan: &Plan) -> String {
+    fn describe(&self, plan: &NodePlan) -> String {
         let pods = |uid: &str| self.layout.pods.get(uid).map(|it| it.0.clone()).unwrap_or_default();
         let holdups = plan.gpus.iter().filter_map(|planned| {
             let (step, gpu) = (planned.next_step()?, self.gpus.get(planned.index as usize)?);
@@ -281,7 +282,8 @@ impl Agent {
         if change.failure.is_some() {
             self.layout.rollback.failed(message, now);
         } else {
-            change.failure = Some(failure("StepFailed", format!("config \"{name}\", {message}")));
+            change.failure =
+                Some(Reason::StepFailed.because(format!("config \"{name}\", {message}")));
             self.layout.rollback = Retry::default();
         }
     }
@@ -290,38 +292,26 @@ impl Agent {
     pub(super) fn layout_condition(&self) -> Option<Option<Failure>> {
         let name = self.layout_name()?.escape_debug();
         let unfinished = self.layout.plan.as_ref().filter(|plan| !plan.is_done());
-        Some(
-            match (self.checkpoint.layout_failure(), &self.layout.refusal, &self.layout.planned_on)
-            {
-                (Some(Failure { reason, message }), ..) => {
-                    let stuck = self
-                        .layout
-                        .rollback
-                        .lasting()
-                        .map_or(String::new(), |it| format!(" ({it})"));
-                    let outcome = unfinished.map_or("The change was rolled back".into(), |plan| {
-                        format!("The change is being rolled back: {}{stuck}", self.describe(plan))
-                    });
-                    Some(failure(
-                        reason,
-                        format!(
-                            "{message}. {outcome}. To try again, take the label off and set it again"
-                        ),
-                    ))
-                }
-                (None, Some(refusal), _) => Some(refusal.clone()),
-                (None, None, None) => {
-                    Some(failure(PENDING, format!("config \"{name}\": no GPU has answered yet")))
-                }
-                (None, None, Some(_)) => unfinished.map(|plan| {
-                    failure(PENDING, format!("config \"{name}\": {}", self.describe(plan)))
-                }),
-            },
-        )
+        let Some(Failure { reason, message }) = self.checkpoint.layout_failure() else {
+            let cause = match self.layout.planned_on {
+                None => Some("no GPU has answered yet".into()),
+                Some(_) => unfinished.map(|plan| self.describe(plan)),
+            };
+            let pending =
+                cause.map(|it| Reason::Pending.because(format!("config \"{name}\": {it}")));
+            return Some(self.layout.refusal.clone().or(pending));
+        };
+        let stuck = self.layout.rollback.lasting().map_or(String::new(), |it| format!(" ({it})"));
+        let outcome = unfinished.map_or("The change was rolled back".into(), |plan| {
+            format!("The change is being rolled back: {}{stuck}", self.describe(plan))
+        });
+        let message =
+            format!("{message}. {outcome}. To try again, take the label off and set it again");
+        Some(Some(Failure { reason: reason.clone(), message }))
     }
 
     fn ask_for_pods(&mut self, turn: &mut Turn) {
-        let awaited: Vec<_> = self.layout.plan.iter().flat_map(Plan::awaited_claims).collect();
+        let awaited: Vec<_> = self.layout.plan.iter().flat_map(NodePlan::awaited_claims).collect();
         self.layout.pods.retain(|uid, _| awaited.contains(&uid.as_str()));
         for uid in awaited {
             let claim = self.checkpoint.claims.get(uid).map(|record| &record.claim_info);
@@ -338,29 +328,22 @@ impl Agent {
     fn label_node(&mut self, turn: &mut Turn) {
         let condition = self.report.seen_status().and_then(|status| status.condition(CONDITION));
         let (Some(condition), Some(settings)) = (condition, &self.settings) else { return };
-        let is_undoing = self
-            .checkpoint
-            .layout
-            .as_ref()
-            .is_some_and(|it| it.failure.is_some() && !it.before.is_empty());
+        let change = self.checkpoint.layout.as_ref();
+        let is_undoing = change.is_some_and(|it| it.failure.is_some() && !it.before.is_empty());
         let state = match (&*condition.status, &*condition.reason) {
             ("True", _) => State::Success,
-            (_, PENDING) => State::Pending,
-            _ if is_undoing => State::Pending,
+            (_, reason) if reason == Reason::Pending.as_ref() || is_undoing => State::Pending,
             _ => State::Failed,
         };
         let is_current = self.layout_condition().is_some_and(|now| {
             now.map_or(state == State::Success, |it| it.message == condition.message)
         });
+        let is_due = |(last, retry): &(State, Retry)| *last != state || turn.reached(retry.at);
         if settings.layout_state.as_deref() == Some(state.as_str()) {
             self.layout.labelled = None;
         } else if is_current
             && self.layout.labelling.is_none()
-            && self
-                .layout
-                .labelled
-                .iter()
-                .all(|(last, retry)| *last != state || turn.reached(retry.at))
+            && self.layout.labelled.iter().all(is_due)
         {
             self.layout.labelling = Some(state);
             turn.start(Step::SetLayoutState(state));

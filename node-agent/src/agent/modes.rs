@@ -2,25 +2,15 @@
 
 use std::time::Duration;
 
-use gpu_dra_nvml as nvml;
-
 use super::Agent;
-use super::gpus::Gpu;
-use super::readiness::NotReady;
+use super::gpus::{Gpu, Switch};
 use crate::checkpoint::Record;
-use crate::obstacle::Obstacle;
+use crate::claim_error::{ClaimError, NotReady};
+use crate::names::on_or_off;
 use crate::{Now, Scan};
 
 /// How long a GPU is left in its mode after a switch that failed.
 const FAILED_SWITCH_PAUSE: Duration = Duration::from_secs(300);
-
-/// A switch that was asked of the driver. Only the next scan tells how it went: the call can fail
-/// and leave the mode pending, or succeed and change nothing.
-#[derive(Clone, Debug)]
-pub(super) struct Switch {
-    pub enabled: bool,
-    pub error: Option<nvml::Error>,
-}
 
 impl Agent {
     /// Whether the controller may ask for the other mode.
@@ -89,8 +79,8 @@ impl Agent {
         match &gpu.switch {
             None if is_right => Ok(()),
             None if self.mode_to_restore(gpu, scan).is_none() => {
-                Err(Obstacle::MigModeChanged { gpu: scan.info.uuid.clone(), enabled: !enabled }
-                    .into())
+                let gpu = scan.info.uuid.clone();
+                Err(ClaimError::MigModeChanged { gpu, enabled: !enabled }.into())
             }
             _ => Err(NotReady::Soon),
         }
@@ -104,11 +94,9 @@ impl Agent {
             return;
         };
         if scan.mig_pending.or(scan.mig_enabled) != Some(enabled) {
-            let cause = error.map_or("the driver left the mode as it was".into(), |it| {
-                format!("{it}{}", gpu.holders)
-            });
-            let mode = if enabled { "on" } else { "off" };
-            let message = format!("GPU {index}: cannot turn MIG {mode}: {cause}");
+            let unchanged = "the driver left the mode as it was".into();
+            let cause = error.map_or(unchanged, |it| format!("{it}{}", gpu.holders));
+            let message = format!("GPU {index}: cannot turn MIG {}: {cause}", on_or_off(enabled));
             gpu.failed_switch = Some((now.elapsed + FAILED_SWITCH_PAUSE, cause));
             self.layout_step_failed(index, message, now);
         } else {

@@ -1,26 +1,25 @@
 //! What stands between a claim and its part of a GPU in MIG mode.
 
-use gpu_dra_crds::ClaimInfo;
 use gpu_dra_crds::InstanceState::{Offered, Reclaimable};
-use gpu_dra_nvml::{self as nvml, ComputeInstance, GpuInstance, Profile};
+use gpu_dra_crds::{ClaimInfo, Placement};
+use gpu_dra_nvml::{ComputeInstance, GpuInstance, Profile};
 
 use super::Agent;
-use super::gpus::{Gpu, placement, sole_device};
-use super::readiness::NotReady;
+use super::gpus::{Gpu, sole_device};
 use crate::ExistingMig::{Ignore, Reclaim};
 use crate::Scan;
 use crate::checkpoint::{Content, Cut, Owned, Part};
-use crate::obstacle::Obstacle;
+use crate::claim_error::{ClaimError, NotReady};
 
 /// What one cut needs next.
 pub(super) enum Need<'a> {
     /// It is there. An uninitialized slice has no compute instance of its own.
     Nothing(&'a GpuInstance, Option<&'a ComputeInstance>),
-    GpuInstance(&'a Profile, nvml::Placement),
+    GpuInstance(&'a Profile, Placement),
     /// The compute instance that fills the slice.
     Filling(&'a GpuInstance, &'a Owned),
     /// A compute instance beside others, and the proof of ownership that would cover it.
-    Part(&'a GpuInstance, nvml::Placement, Owned),
+    Part(&'a GpuInstance, Placement, Owned),
     /// Someone else's idle instance is in the way, and may be destroyed.
     Room(&'a GpuInstance),
     /// Someone else's instance is there, and may have come into use since we last looked.
@@ -36,19 +35,14 @@ impl Agent {
     ) -> Result<Need<'a>, NotReady> {
         let (slice, uuid) = (&cut.slice, || scan.info.uuid.clone());
         self.check_mode(gpu, scan, true)?;
-        let at = nvml::Placement { start: slice.placement.start, size: slice.placement.size };
+        let at = slice.placement;
         let offers = |it: &&Profile| it.name == slice.profile && it.placements.contains(&at);
-        let profile =
-            scan.profiles.iter().find(offers).ok_or_else(|| Obstacle::UnknownProfile {
-                gpu: uuid(),
-                profile: slice.profile.clone(),
-                at: slice.placement,
-            })?;
+        let unknown =
+            || ClaimError::UnknownProfile { gpu: uuid(), profile: slice.profile.clone(), at };
+        let profile = scan.profiles.iter().find(offers).ok_or_else(unknown)?;
         let mut need = None;
         // Every instance in the way is judged, so that none is reclaimed in vain.
-        for found in
-            scan.instances.iter().filter(|it| placement(it.placement).overlaps(slice.placement))
-        {
+        for found in scan.instances.iter().filter(|it| it.placement.overlaps(slice.placement)) {
             need = Some(match self.checkpoint.owner(&slice.parent_uuid, found.id) {
                 Some(owned) if owned.serves(cut) => in_our_instance(cut, gpu, found, owned)?,
                 Some(owned) => return Err(held(gpu, found, owned, &owned.claim_info).into()),
@@ -72,8 +66,7 @@ impl Agent {
         if gpu.dismantling.is_some_and(|(id, _)| id == found.id) {
             return Err(NotReady::Soon);
         }
-        let is_match =
-            found.profile == cut.slice.profile && placement(found.placement) == cut.slice.placement;
+        let is_match = found.profile == cut.slice.profile && found.placement == cut.slice.placement;
         // It can be used only as it is: nothing is ever cut inside it.
         let as_it_is =
             cut.find_in(found).filter(|_| is_match && !found.compute_instances.is_empty());
@@ -100,7 +93,7 @@ impl Agent {
             }
             _ => {
                 let (gpu, profile) = (scan.info.uuid.clone(), found.profile.clone());
-                Err(Obstacle::Occupied { gpu, profile, at: placement(found.placement) }.into())
+                Err(ClaimError::Occupied { gpu, profile, at: found.placement }.into())
             }
         }
     }
@@ -115,8 +108,7 @@ impl Agent {
 
     /// An offer that a claim has taken stands, even if the layout or the flag behind it has gone.
     fn was_taken_on_offer(&self, scan: &Scan, found: &GpuInstance) -> bool {
-        let is_it =
-            |profile: &str, at| (profile, at) == (&found.profile, placement(found.placement));
+        let is_it = |profile: &str, at| (profile, at) == (&found.profile, found.placement);
         let statuses = self.report.seen_status().into_iter().chain(&self.report.previous);
         let gpus = statuses.flat_map(|status| status.gpus()).filter(|it| it.uuid == scan.info.uuid);
         let mut published = gpus.flat_map(|gpu| &gpu.instances);
@@ -151,7 +143,7 @@ impl Agent {
             let mut cuts = self.checkpoint.cuts_on(&scan.info.uuid);
             self.is_reclaimable(scan, found)
                 && self.checkpoint.owner(&scan.info.uuid, found.id).is_none()
-                && !cuts.any(|it| it.slice.placement.overlaps(placement(found.placement)))
+                && !cuts.any(|it| it.slice.placement.overlaps(found.placement))
         };
         let mut spare = scan.instances.iter().filter(is_spare).peekable();
         spare.peek()?;
@@ -186,13 +178,9 @@ fn in_our_instance<'a>(
         }
         None => {
             let mut intent = owned.without_intents();
-            intent.parts.push(Part {
-                claim_info: cut.claim.clone(),
-                placement: at,
-                id: None,
-                uuid: None,
-            });
-            Ok(Need::Part(found, nvml::Placement { start: at.start, size: at.size }, intent))
+            let claim_info = cut.claim.clone();
+            intent.parts.push(Part { claim_info, placement: at, id: None, uuid: None });
+            Ok(Need::Part(found, at, intent))
         }
     }
 }
@@ -214,7 +202,7 @@ impl Cut<'_> {
     }
 }
 
-fn held(gpu: &Gpu, found: &GpuInstance, owned: &Owned, holder: &ClaimInfo) -> Obstacle {
+fn held(gpu: &Gpu, found: &GpuInstance, owned: &Owned, holder: &ClaimInfo) -> ClaimError {
     let lasting = gpu.stuck.get(&found.id).is_some_and(|it| it.lasting().is_some());
-    Obstacle::Held { gpu: owned.gpu.clone(), holder: holder.clone(), lasting }
+    ClaimError::HeldByAnotherClaim { gpu: owned.gpu.clone(), holder: holder.clone(), lasting }
 }

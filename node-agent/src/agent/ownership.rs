@@ -11,7 +11,7 @@ use super::gpus::sole_device;
 use crate::checkpoint::{Owned, Part};
 
 impl Agent {
-    /// Holds the proofs that `selected` picks against the picture of their GPU.
+    /// Holds the proofs that `selected` picks against the last scan of their GPU.
     pub(super) fn verify_ownership(&mut self, index: usize, selected: impl Fn(&Owned) -> bool) {
         let gpu = &self.gpus[index];
         let Some(scan) = &gpu.scan else { return };

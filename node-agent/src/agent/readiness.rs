@@ -1,26 +1,14 @@
 //! How far a claim's devices are from being usable.
 
 use gpu_dra_crds::{Allocation, ClaimInfo};
-use gpu_dra_nvml::{ComputeInstance, GpuInstance};
 
 use super::Agent;
 use super::gpus::{Gpu, Presence};
 use super::needs::Need;
 use super::sharing::is_mps;
 use crate::checkpoint::Record;
-use crate::obstacle::Obstacle;
+use crate::claim_error::{ClaimError, NotReady};
 use crate::{Device, Scan};
-
-pub(super) enum NotReady {
-    Soon,
-    Blocked(Obstacle),
-}
-
-impl From<Obstacle> for NotReady {
-    fn from(obstacle: Obstacle) -> Self {
-        Self::Blocked(obstacle)
-    }
-}
 
 impl Agent {
     /// Whether a container that is given the claim's CDI id would get these devices.
@@ -35,7 +23,7 @@ impl Agent {
             return Err(NotReady::Soon);
         }
         let unwritable = |error: Option<&str>| match error {
-            Some(error) => Obstacle::Unwritable(error.into()).into(),
+            Some(error) => ClaimError::CannotWrite(error.into()).into(),
             None => NotReady::Soon,
         };
         let record = &self.checkpoint.claims[uid];
@@ -43,11 +31,11 @@ impl Agent {
             Ok(_) if self.progress[uid].release.is_some() => Err(NotReady::Soon),
             Ok(devices) if self.specs.has(uid, &devices) => Ok(()),
             Ok(_) if let Some(cause) = &self.specs.common.no_cuda => {
-                Err(Obstacle::NoDriver(cause.message.clone()).into())
+                Err(ClaimError::NoDriver(cause.message.clone()).into())
             }
             Ok(_) => Err(unwritable(self.journal.error().or(self.specs.error(uid)))),
             Err(NotReady::Soon) => Err(match self.progress[uid].create.lasting() {
-                Some(error) => Obstacle::CreateFailed(error.into()).into(),
+                Some(error) => ClaimError::CreateFailed(error.into()).into(),
                 None => unwritable(self.journal.error()),
             }),
             Err(blocked) => Err(blocked),
@@ -60,12 +48,12 @@ impl Agent {
             let (gpu, scan) = self.working(&whole.uuid)?;
             let mode = record.mig_enabled.get(&whole.uuid);
             mode.map_or(Ok(()), |enabled| self.check_mode(gpu, scan, *enabled))?;
-            Ok(device(scan, None, None))
+            Ok(Device::of(scan, None, None))
         });
         let cuts = record.cuts().map(|cut| {
             let (gpu, scan) = self.working(&cut.slice.parent_uuid)?;
             match self.need(&cut, gpu, scan)? {
-                Need::Nothing(instance, compute) => Ok(device(scan, Some(instance), compute)),
+                Need::Nothing(instance, compute) => Ok(Device::of(scan, Some(instance), compute)),
                 _ => Err(NotReady::Soon),
             }
         });
@@ -84,9 +72,9 @@ impl Agent {
         let cuts = record.cuts().filter_map(|cut| {
             let scan = scan(&cut.slice.parent_uuid)?;
             let instance = scan.instance_for(&cut.slice)?;
-            Some(device(scan, Some(instance), cut.find_in(instance)?))
+            Some(Device::of(scan, Some(instance), cut.find_in(instance)?))
         });
-        gpus.map(|scan| device(scan, None, None)).chain(cuts).collect()
+        gpus.map(|scan| Device::of(scan, None, None)).chain(cuts).collect()
     }
 
     pub(super) fn working(&self, uuid: &str) -> Result<(&Gpu, &Scan), NotReady> {
@@ -94,27 +82,11 @@ impl Agent {
             (Presence::Working(gpu, scan), _) => return Ok((gpu, scan)),
             (Presence::Failing(gpu), _) => {
                 let cause = gpu.outage().unwrap_or_default().message;
-                Obstacle::GpuUnavailable { gpu: uuid.into(), cause }.into()
+                ClaimError::GpuUnavailable { gpu: uuid.into(), cause }.into()
             }
-            (Presence::Missing, _) => Obstacle::GpuMissing(uuid.into()).into(),
-            (_, Some(Err(failure))) => Obstacle::NoDriver(failure.message.clone()).into(),
+            (Presence::Missing, _) => ClaimError::GpuMissing(uuid.into()).into(),
+            (_, Some(Err(failure))) => ClaimError::NoDriver(failure.message.clone()).into(),
             (Presence::Unknown, _) => NotReady::Soon,
         })
-    }
-}
-
-fn device(
-    scan: &Scan,
-    instance: Option<&GpuInstance>,
-    compute: Option<&ComputeInstance>,
-) -> Device {
-    let has_graphics =
-        instance.map_or(scan.mig_enabled != Some(true), |it| it.profile.ends_with("+gfx"));
-    Device {
-        gpu_minor: scan.info.minor,
-        gpu_instance: instance.map(|it| it.id),
-        compute_instance: compute.map(|it| it.id),
-        graphics_bus_id: has_graphics.then(|| scan.info.pci_bus_id.clone()),
-        ..Device::default()
     }
 }

@@ -156,9 +156,8 @@ impl Agent {
 
     /// The claims whose check is under way, with its ticket.
     fn checks(&self) -> impl Iterator<Item = (&Record, u64)> {
-        self.checkpoint
-            .claims
-            .iter()
+        let records = self.checkpoint.claims.iter();
+        records
             .filter_map(|(uid, record)| Some((record, self.progress[uid].release.as_ref()?.check?)))
     }
 

@@ -7,10 +7,9 @@ use gpu_dra_crds::{
     NodeAllocationStateStatus,
 };
 
-use super::gpus::failure;
-use super::rush::Rush;
+use super::debounce::Debounce;
 use super::{Agent, Retry, Turn};
-use crate::{GpuStep, Now, Step, Stored};
+use crate::{GpuStep, Now, Reason, Step, StepResult, Stored};
 
 /// Every write raises the version that the controller's next ledger write depends on. So changes
 /// are gathered for a moment, and for longer while the hardware is still changing.
@@ -33,7 +32,7 @@ pub(super) struct Report {
     /// Whether `previous` is our own.
     pub is_composed: bool,
     changed_since: Option<Duration>,
-    rush: Rush,
+    debounce: Debounce,
     is_writing: bool,
     /// The version that the last write was made on. Another on the same one waits for `retry`.
     written_on: Option<Option<String>>,
@@ -47,7 +46,10 @@ impl Report {
     pub fn new(stored: &Stored) -> Self {
         Self {
             restores_claims: stored.checkpoint.is_none(),
-            checkpoint_damage: stored.damage.as_ref().map(|damage| failure("Unreadable", damage)),
+            checkpoint_damage: stored
+                .damage
+                .as_ref()
+                .map(|damage| Reason::Unreadable.because(damage)),
             ..Self::default()
         }
     }
@@ -74,12 +76,12 @@ impl Report {
         self.changed_since.get_or_insert(now.elapsed);
     }
 
-    pub fn written(&mut self, result: Result<(), String>, now: Now) {
+    pub fn written(&mut self, result: StepResult, now: Now) {
         self.is_writing = false;
         match result {
             Ok(()) => {
                 self.retry = Retry { at: now.elapsed + ECHO_TIMEOUT, ..Retry::default() };
-                self.rush.status_is_published();
+                self.debounce.status_is_published();
             }
             Err(error) => self.retry.failed(error, now),
         }
@@ -100,7 +102,7 @@ impl Agent {
             return self.follow_claims(now);
         }
         if spec.allocated_claims.keys().any(|uid| !self.ledger.contains_key(uid)) {
-            self.report.rush.claims_arrived(now.elapsed);
+            self.report.debounce.claims_arrived(now.elapsed);
         }
         self.mig_modes = spec.mig_modes;
         self.see_ledger(spec.allocated_claims);
@@ -121,7 +123,9 @@ impl Agent {
             }
             // A claim is in the checkpoint for as long as it is in both the status and the ledger.
             if restores && !prepared.inherited && self.ledger.contains_key(uid) {
-                self.report.checkpoint_damage.get_or_insert_with(|| failure("Missing", MISSING));
+                self.report
+                    .checkpoint_damage
+                    .get_or_insert_with(|| Reason::Missing.because(MISSING));
             }
         }
         self.report.seen = Some((metadata.resource_version.unwrap_or_default(), status));
@@ -129,7 +133,7 @@ impl Agent {
     }
 
     pub(super) fn publish(&mut self, turn: &mut Turn) {
-        if self.report.rush.deadline().is_some_and(|deadline| turn.reached(deadline)) {
+        if self.report.debounce.deadline().is_some_and(|deadline| turn.reached(deadline)) {
             self.report.touch(turn.now);
         }
         let report = &self.report;
@@ -166,26 +170,23 @@ impl Agent {
 
     /// Whether this status need not be written, or not yet.
     fn can_do_without(&mut self, status: &NodeAllocationStateStatus, turn: &mut Turn) -> bool {
-        let Report { seen: Some((_, seen)), rush, .. } = &mut self.report else { return false };
+        let Report { seen: Some((_, seen)), debounce, .. } = &mut self.report else { return false };
         if seen == status {
-            rush.status_is_published();
+            debounce.status_is_published();
             return true;
         }
         // Only the status keeps the devices of a claim taken that has left the ledger.
         self.checkpoint.claims.keys().all(|uid| self.ledger.contains_key(uid))
-            && rush.holds(seen, status, turn.now.elapsed)
-            && rush.deadline().is_some_and(|deadline| !turn.reached(deadline))
+            && debounce.holds(seen, status, turn.now.elapsed)
+            && debounce.deadline().is_some_and(|deadline| !turn.reached(deadline))
     }
 
     /// Whether an instance is half made or half destroyed, and going well.
     fn is_changing(&self) -> bool {
         let mut tasks =
             self.gpus.iter().filter_map(|gpu| gpu.task.as_ref().filter(|_| !gpu.is_hung));
-        let is_half_made = self
-            .checkpoint
-            .instances
-            .iter()
-            .any(|it| it.has_intent() || (!it.divided && it.uuid.is_none()));
+        let mut owned = self.checkpoint.instances.iter();
+        let is_half_made = owned.any(|it| it.has_intent() || (!it.divided && it.uuid.is_none()));
         let is_failing = self.progress.values().any(|progress| progress.create.lasting().is_some());
         (is_half_made || tasks.any(|task| task.step != GpuStep::Scan)) && !is_failing
     }

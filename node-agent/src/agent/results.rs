@@ -1,10 +1,10 @@
-//! Takes the result of a GPU's step into the picture of that GPU.
+//! Updates what is known of a GPU with the result of its step.
 
 use std::time::Duration;
 
 use gpu_dra_nvml::{self as nvml, ErrorKind, GpuInstance};
 
-use super::gpus::{Purpose, Task, placement};
+use super::gpus::{Purpose, Task};
 use super::{Agent, Retry};
 use crate::{GpuResult, GpuStep, Now, Scan};
 
@@ -93,11 +93,11 @@ impl Agent {
             progress.create = Retry::default();
         }
         // If the new instance took the id or the place of a known one, someone destroyed that.
-        let at = found.as_ref().map(|found| placement(found.placement));
+        let at = found.as_ref().map(|found| found.placement);
         let is_replaced = |other: Option<u32>, there| {
             other == Some(id) || at.is_some_and(|at| at.overlaps(there))
         };
-        scan.instances.retain(|it| !is_replaced(Some(it.id), placement(it.placement)));
+        scan.instances.retain(|it| !is_replaced(Some(it.id), it.placement));
         scan.instances.extend(found);
         scan.instances.sort_by_key(|instance| instance.placement);
         gpu.dismantling = None;

@@ -11,10 +11,9 @@ use gpu_dra_sharing::{Device, Settings};
 
 use super::gpus::Presence;
 use super::needs::Need;
-use super::readiness::NotReady;
 use super::{Agent, Retry, Turn};
 use crate::checkpoint::Record;
-use crate::obstacle::Obstacle;
+use crate::claim_error::{ClaimError, NotReady};
 use crate::{Now, Step, Unshare};
 
 /// How often a control daemon is looked at, and started again if it has died.
@@ -88,7 +87,7 @@ impl Agent {
                 compute_capability: &scan.info.cuda_compute_capability,
             });
             let settings = Settings::new(sharing, &members.collect::<Vec<_>>())
-                .map_err(|it| Obstacle::SharingUnsupported(it.to_string()))?;
+                .map_err(|it| ClaimError::SharingUnsupported(it.to_string()))?;
             all.extend((settings != Settings::Untouched).then_some((id, settings)));
         }
         Ok(all)
@@ -101,10 +100,10 @@ impl Agent {
         if wanted.is_empty() || shared.applied.as_ref() == Some(&wanted) {
             Ok(())
         } else if shared.is_unsupported {
-            Err(Obstacle::SharingUnsupported(shared.retry.error.clone()).into())
+            Err(ClaimError::SharingUnsupported(shared.retry.error.clone()).into())
         } else {
             let error = shared.retry.lasting();
-            Err(error.map_or(NotReady::Soon, |it| Obstacle::SharingFailed(it.into()).into()))
+            Err(error.map_or(NotReady::Soon, |it| ClaimError::SharingFailed(it.into()).into()))
         }
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::gpus::Presence;
 use super::v1::is_admin_spec;
 use super::{Agent, Retry, Turn};
-use crate::{CommonEditsCheck, Config, Device, Now, Step, is_plain_uid};
+use crate::{CommonEditsCheck, Config, Device, Now, Step, StepResult, is_plain_uid};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Specs {
@@ -64,7 +64,7 @@ impl Specs {
         self.error("").filter(|_| !self.is_listed)
     }
 
-    pub fn listed(&mut self, result: Result<BTreeSet<String>, String>, config: &Config, now: Now) {
+    pub fn listed(&mut self, result: StepResult<BTreeSet<String>>, config: &Config, now: Now) {
         self.in_flight = None;
         match result {
             Ok(uids) => {
@@ -82,7 +82,7 @@ impl Specs {
         }
     }
 
-    fn changed(&mut self, result: Result<(), String>, now: Now) {
+    fn changed(&mut self, result: StepResult, now: Now) {
         match (self.in_flight.take(), result) {
             (Some(Step::WriteSpec { uid, devices }), Ok(())) => {
                 self.retries.remove(&uid);
@@ -101,7 +101,7 @@ impl Specs {
 }
 
 impl Agent {
-    pub(super) fn spec_changed(&mut self, result: Result<(), String>, now: Now) {
+    pub(super) fn spec_changed(&mut self, result: StepResult, now: Now) {
         // Its instance vanished, and until now containers could get whichever has taken its id.
         if let Some(Step::RemoveSpec { uid }) = &self.specs.in_flight
             && let Some(record) = self.checkpoint.claims.get(uid)

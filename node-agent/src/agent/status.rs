@@ -3,17 +3,18 @@
 use std::collections::BTreeMap;
 
 use gpu_dra_crds::{
-    AllocatableDevice, AllocatableGpu, AllocatableProfile, ClaimInfo, Devices, Engines, Failure,
+    AllocatableDevice, AllocatableGpu, AllocatableProfile, ClaimInfo, Devices, Failure,
     NodeAllocationStateStatus, PreparedClaim, PreparedSlice, Slice, Unavailable,
 };
 use gpu_dra_model::gpu::summary;
-use gpu_dra_nvml::{self as nvml, Profile, nvlink_groups, pci_address};
+use gpu_dra_nvml::{Profile, nvlink_groups, pci_address};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::Agent;
-use super::gpus::{placement, sole_device};
-use super::readiness::NotReady;
+use super::gpus::{Gpu, sole_device};
 use crate::checkpoint::Record;
+use crate::claim_error::NotReady;
+use crate::names::qualified_name;
 use crate::{Driver, Now, Scan};
 
 impl Agent {
@@ -53,20 +54,8 @@ impl Agent {
         let entries = (0..).zip(&self.gpus).filter_map(|(index, gpu)| {
             let entry = match &gpu.scan {
                 Some(scan) => AllocatableGpu {
-                    switchable: self.is_switchable(gpu, scan),
-                    reserved: self
-                        .layout
-                        .gpu(scan)
-                        .map(|it| it.reserved.clone())
-                        .unwrap_or_default(),
                     nvlink_group: groups.next().flatten(),
-                    claim: self.holder_of(&scan.info.uuid).and_then(qualified_name),
-                    instances: scan
-                        .instances
-                        .iter()
-                        .map(|it| self.instance(gpu, scan, it))
-                        .collect(),
-                    ..gpu_entry(scan, driver)
+                    ..self.gpu_entry(gpu, scan, driver)
                 },
                 // A GPU that was lost before we started cannot tell its name.
                 None => previous()
@@ -85,6 +74,36 @@ impl Agent {
             self.name_devices(&mut entries);
         }
         entries
+    }
+
+    fn gpu_entry(&self, gpu: &Gpu, scan: &Scan, driver: &Driver) -> AllocatableGpu {
+        let info = &scan.info;
+        let pci_id =
+            |id: u32| (!info.pci_bus_id.is_empty() || id != 0).then(|| format!("0x{id:08X}"));
+        AllocatableGpu {
+            index: info.index,
+            uuid: info.uuid.clone(),
+            mig_enabled: scan.mig_enabled == Some(true),
+            memory_bytes: info.memory_bytes,
+            product_name: info.product_name.clone(),
+            brand: info.brand.clone(),
+            architecture: info.architecture.clone(),
+            cuda_compute_capability: info.cuda_compute_capability.clone(),
+            driver_version: driver.version.clone(),
+            cuda_driver_version: driver.cuda_version.clone(),
+            mig_capable: Some(scan.mig_enabled.is_some()),
+            mig_pending: scan.mig_pending,
+            pci_device_id: pci_id(info.pci_device_id),
+            pci_subsystem_id: pci_id(info.pci_subsystem_id),
+            pci_bus_id: Some(pci_address(&info.pci_bus_id)).filter(|it| !it.is_empty()),
+            pcie_root: scan.pcie_root.clone(),
+            numa_node: info.numa_node,
+            switchable: self.is_switchable(gpu, scan),
+            reserved: self.layout.gpu(scan).map(|it| it.reserved.clone()).unwrap_or_default(),
+            claim: self.holder_of(&info.uuid).and_then(qualified_name),
+            instances: scan.instances.iter().map(|it| self.instance(gpu, scan, it)).collect(),
+            ..AllocatableGpu::default()
+        }
     }
 
     fn holder_of(&self, uuid: &str) -> Option<&ClaimInfo> {
@@ -120,15 +139,10 @@ impl Agent {
 
     fn prepared(&self, record: &Record) -> PreparedClaim {
         let prepared = |slice: &Slice| {
-            let scan = self.scans().find(|scan| scan.info.uuid == slice.parent_uuid);
-            let uuid = match scan {
+            let owned = || self.checkpoint.instances.iter().find(|it| it.is(slice));
+            let uuid = match self.scans().find(|scan| scan.info.uuid == slice.parent_uuid) {
                 Some(scan) => scan.instance_for(slice).and_then(sole_device).map(|it| &it.uuid),
-                None => self
-                    .checkpoint
-                    .instances
-                    .iter()
-                    .find(|it| it.is(slice))
-                    .and_then(|it| it.uuid.as_ref()),
+                None => owned().and_then(|it| it.uuid.as_ref()),
             };
             PreparedSlice {
                 uuid: uuid.cloned().unwrap_or_default(),
@@ -171,44 +185,14 @@ fn in_seconds(now: Now) -> Time {
     Time(jiff::Timestamp::from_second(now.wall.as_second()).unwrap_or_default())
 }
 
-pub(super) fn qualified_name(claim: &ClaimInfo) -> Option<String> {
-    (!claim.name.is_empty()).then(|| format!("{}/{}", claim.namespace, claim.name))
-}
-
-fn gpu_entry(scan: &Scan, driver: &Driver) -> AllocatableGpu {
-    let info = &scan.info;
-    let pci_id = |id: u32| (!info.pci_bus_id.is_empty() || id != 0).then(|| format!("0x{id:08X}"));
-    AllocatableGpu {
-        index: info.index,
-        uuid: info.uuid.clone(),
-        mig_enabled: scan.mig_enabled == Some(true),
-        memory_bytes: info.memory_bytes,
-        product_name: info.product_name.clone(),
-        brand: info.brand.clone(),
-        architecture: info.architecture.clone(),
-        cuda_compute_capability: info.cuda_compute_capability.clone(),
-        driver_version: driver.version.clone(),
-        cuda_driver_version: driver.cuda_version.clone(),
-        mig_capable: Some(scan.mig_enabled.is_some()),
-        mig_pending: scan.mig_pending,
-        pci_device_id: pci_id(info.pci_device_id),
-        pci_subsystem_id: pci_id(info.pci_subsystem_id),
-        pci_bus_id: Some(pci_address(&info.pci_bus_id)).filter(|it| !it.is_empty()),
-        pcie_root: scan.pcie_root.clone(),
-        numa_node: info.numa_node,
-        ..AllocatableGpu::default()
-    }
-}
-
 fn profile_entry(product: &str, profile: &Profile) -> AllocatableProfile {
-    let nvml::Engines { copy, decoder, encoder, jpeg, ofa } = profile.engines;
     AllocatableProfile {
         profile: profile.name.clone(),
         parent_product_name: product.into(),
-        placements: profile.placements.iter().copied().map(placement).collect(),
+        placements: profile.placements.clone(),
         max_instances: Some(profile.max_instances),
         memory_bytes: Some(profile.memory_bytes),
-        engines: Some(Engines { copy, decoder, encoder, jpeg, ofa }),
+        engines: Some(profile.engines),
         id: Some(profile.id),
         multiprocessors: Some(profile.multiprocessors),
     }

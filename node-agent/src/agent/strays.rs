@@ -8,7 +8,7 @@ use gpu_dra_crds::{Allocation, ClaimInfo};
 
 use super::Agent;
 use super::v1::is_admin_spec;
-use crate::obstacle::Obstacle;
+use crate::claim_error::ClaimError;
 
 impl Agent {
     pub(super) fn strays(&self) -> impl Iterator<Item = &String> {
@@ -23,10 +23,10 @@ impl Agent {
     }
 
     /// Refuses whole GPUs to a claim that has not had them before, while they may be a stray's.
-    pub(super) fn check_strays(&self, uid: &str, wanted: &Allocation) -> Result<(), Obstacle> {
+    pub(super) fn check_strays(&self, uid: &str, wanted: &Allocation) -> Result<(), ClaimError> {
         let gpu = wanted.gpus().first().filter(|_| !self.specs.exists(uid));
         gpu.zip(self.live_stray()).map_or(Ok(()), |(gpu, stray)| {
-            Err(Obstacle::Held {
+            Err(ClaimError::HeldByAnotherClaim {
                 gpu: gpu.uuid.clone(),
                 holder: ClaimInfo { uid: stray.clone(), ..ClaimInfo::default() },
                 lasting: self.containers.hold(stray) == Some(true),

@@ -25,12 +25,9 @@ impl Agent {
                 if let Ok((gpu, scan)) = self.working(&cut.slice.parent_uuid)
                     && let Ok(Need::Nothing(instance, Some(device))) = self.need(&cut, gpu, scan)
                 {
-                    let is_part = device.compute_slices < instance.compute_slices;
-                    let part = if is_part {
-                        format!("{}c.", device.compute_slices)
-                    } else {
-                        String::new()
-                    };
+                    let slices = device.compute_slices;
+                    let is_part = slices < instance.compute_slices;
+                    let part = if is_part { format!("{slices}c.") } else { String::new() };
                     add(&device.uuid, scan.info.index, part + &instance.profile);
                 }
             }

@@ -61,20 +61,11 @@ pub(crate) enum Content {
 }
 
 pub(crate) fn cuts<'a>(claim: &'a ClaimInfo, of: &'a Allocation) -> impl Iterator<Item = Cut<'a>> {
+    let cut = move |family, slice, content| Cut { claim, family, slice, content };
     let content = if of.uninitialized { Content::Empty } else { Content::Filled };
-    let slices = of.slices().iter().map(move |it| Cut {
-        claim,
-        family: &claim.uid,
-        slice: it.clone(),
-        content,
-    });
+    let slices = of.slices().iter().map(move |it| cut(&*claim.uid, it.clone(), content));
     let family = of.parent_claim.as_deref().unwrap_or(&claim.uid);
-    let part = move |it: &ComputeInstance| Cut {
-        claim,
-        family,
-        slice: it.slice(),
-        content: Content::Part(it.placement),
-    };
+    let part = move |it: &ComputeInstance| cut(family, it.slice(), Content::Part(it.placement));
     slices.chain(of.compute_instances().iter().map(part))
 }
 

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use backon::ExponentialBuilder;
 use futures::{Stream, StreamExt};
-use gpu_dra_agent::{Event, LiveClaim, NodeSettings};
+use gpu_dra_agent::{Event, LiveClaim, NodeSettings, StepError, StepResult};
 use gpu_dra_crds::classic::ResourceClaim;
 use gpu_dra_crds::{ClaimInfo, DraApi, NodeAllocationState, NodeAllocationStateStatus};
 use gpu_dra_layout::{STATE_LABEL, State};
@@ -15,6 +16,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, watch_object};
 use kube::{Client, Resource};
 use serde::de::DeserializeOwned;
@@ -23,12 +25,12 @@ use tokio::sync::{Notify, oneshot};
 use super::Events;
 use crate::options::Options;
 
-/// The error of a write that lost a race, which is routine.
-pub const CONFLICT: &str = "the object has changed";
-
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
-const FIRST_WATCH_PAUSE: Duration = Duration::from_millis(200);
-const LONGEST_WATCH_PAUSE: Duration = Duration::from_secs(5);
+/// The longest pause is short, so that the agent is back soon after the API server is.
+const WATCH_BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(200))
+    .with_max_delay(Duration::from_secs(1))
+    .without_max_times();
 
 #[derive(Clone)]
 pub struct Api {
@@ -36,6 +38,7 @@ pub struct Api {
     pub dra_api: Option<DraApi>,
     pub watch_failed: Arc<Notify>,
     states: kube::Api<NodeAllocationState>,
+    nodes: kube::Api<Node>,
     namespace: String,
     pub node: String,
 }
@@ -58,27 +61,24 @@ impl Api {
         )?;
         let states = kube::Api::namespaced(client.clone(), &options.namespace);
         let (namespace, node) = (options.namespace.clone(), node.into());
-        Ok(Self { client, dra_api: None, watch_failed: Arc::default(), states, namespace, node })
+        let (nodes, watch_failed) = (kube::Api::all(client.clone()), Arc::default());
+        Ok(Self { client, dra_api: None, watch_failed, states, nodes, namespace, node })
     }
 
     pub async fn watch_node_state(self, events: Events) {
-        self.follow(
-            "NodeAllocationState",
-            watch_object(self.states.clone(), &self.node),
-            |state| {
-                if let Ok(state) = state {
-                    let _ = events.send(Event::NodeState(state.map(Box::new)));
-                }
-            },
-        )
+        let states = watch_object(self.states.clone(), &self.node);
+        self.follow("NodeAllocationState", states, |state| {
+            if let Ok(state) = state {
+                let _ = events.send(Event::NodeState(state.map(Box::new)));
+            }
+        })
         .await;
     }
 
     /// Drops `first` once the first answer, or the first error, has been passed on.
     pub async fn watch_node(self, events: Events, first: oneshot::Sender<()>) {
         let (mut last, mut first) = (None, Some(first));
-        let nodes = kube::Api::<Node>::all(self.client.clone());
-        self.follow("Node", watch_object(nodes, &self.node), |node| {
+        self.follow("Node", watch_object(self.nodes.clone(), &self.node), |node| {
             // A Node's status changes all the time, and a deleted Node takes nothing back.
             if let Ok(Some(settings)) = node.map(|node| node.as_ref().map(NodeSettings::of))
                 && last.replace(settings.clone()).as_ref() != Some(&settings)
@@ -104,18 +104,15 @@ impl Api {
                 Err(error) => Err(format!("cannot read the {place}: {error}")),
             };
             has_answered = true;
-            let _ = events.send(Event::Layouts(data));
+            let _ = events.send(Event::Layouts(data.map_err(StepError::Failed)));
         })
         .await;
     }
 
-    pub async fn set_layout_state(&self, state: State) -> Result<(), String> {
-        let label = Patch::Merge(
-            serde_json::json!({"metadata": {"labels": {STATE_LABEL: state.as_str()}}}),
-        );
-        let (nodes, options) =
-            (kube::Api::<Node>::all(self.client.clone()), PatchParams::default());
-        request("label the Node", nodes.patch(&self.node, &options, &label)).await.map(drop)
+    pub async fn set_layout_state(&self, state: State) -> StepResult {
+        let label = serde_json::json!({"metadata": {"labels": {STATE_LABEL: state.as_str()}}});
+        let (label, options) = (Patch::Merge(label), PatchParams::default());
+        request("label the Node", self.nodes.patch(&self.node, &options, &label)).await.map(drop)
     }
 
     /// None if the claim cannot be read: the names only adorn a message.
@@ -131,48 +128,40 @@ impl Api {
 
     /// What makes an object go with the Node.
     pub async fn owner(&self) -> kube::Result<Option<Vec<OwnerReference>>> {
-        let node = kube::Api::<Node>::all(self.client.clone()).get(&self.node).await?;
-        Ok(node.owner_ref(&()).map(|owner| vec![owner]))
+        Ok(self.nodes.get(&self.node).await?.owner_ref(&()).map(|owner| vec![owner]))
+    }
+
+    fn blank_state(&self) -> NodeAllocationState {
+        let metadata = ObjectMeta { name: Some(self.node.clone()), ..ObjectMeta::default() };
+        NodeAllocationState { metadata, ..Default::default() }
     }
 
     /// Creates the NodeAllocationState, to be deleted with its Node.
-    pub async fn create(&self) -> Result<(), String> {
+    pub async fn create(&self) -> StepResult {
         let create = async {
-            let metadata = ObjectMeta {
-                name: Some(self.node.clone()),
-                owner_references: self.owner().await?,
-                ..ObjectMeta::default()
-            };
-            let state = NodeAllocationState { metadata, ..Default::default() };
+            let mut state = self.blank_state();
+            state.metadata.owner_references = self.owner().await?;
             self.states.create(&PostParams::default(), &state).await.map(drop)
         };
         request("create the NodeAllocationState of NODE_NAME", create).await
     }
 
-    pub async fn publish(
-        &self,
-        version: String,
-        status: NodeAllocationStateStatus,
-    ) -> Result<(), String> {
-        let metadata = ObjectMeta {
-            name: Some(self.node.clone()),
-            resource_version: Some(version),
-            ..ObjectMeta::default()
-        };
-        let (state, options) =
-            (NodeAllocationState { metadata, status, ..Default::default() }, PostParams::default());
+    pub async fn publish(&self, version: String, status: NodeAllocationStateStatus) -> StepResult {
+        let (mut state, options) = (self.blank_state(), PostParams::default());
+        (state.metadata.resource_version, state.status) = (Some(version), status);
         let write = self.states.replace_status(&self.node, &options, &state);
         request("write the NodeAllocationState's status", write).await.map(drop)
     }
 
-    pub async fn read(&self, claim: &ClaimInfo) -> Result<LiveClaim, String> {
+    pub async fn read(&self, claim: &ClaimInfo) -> StepResult<LiveClaim> {
         if self.dra_api == Some(DraApi::V1) {
             return self.read_v1(claim).await;
         }
-        LiveClaim::of(self.get(claim).await?.as_ref(), &claim.uid, &self.node)
+        let live = LiveClaim::of(self.get(claim).await?.as_ref(), &claim.uid, &self.node);
+        live.map_err(|error| StepError::Failed(error.to_string()))
     }
 
-    pub async fn get<K>(&self, claim: &ClaimInfo) -> Result<Option<K>, String>
+    pub async fn get<K>(&self, claim: &ClaimInfo) -> StepResult<Option<K>>
     where
         K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
         K: Clone + Debug + DeserializeOwned,
@@ -199,34 +188,28 @@ impl Api {
         changes: impl Stream<Item = watcher::Result<T>>,
         mut see: impl FnMut(watcher::Result<T>),
     ) {
-        let (mut changes, mut pause) = (std::pin::pin!(changes), FIRST_WATCH_PAUSE);
+        let backoff = watcher::ExponentialBackoff::from(WATCH_BACKOFF);
+        let mut changes = std::pin::pin!(changes.backoff(backoff));
         while let Some(change) = changes.next().await {
-            let error = change.as_ref().err().map(ToString::to_string);
+            if let Err(error) = &change {
+                tracing::warn!(
+                    "cannot watch the {kind}: {error}; check that the API server is up, and that \
+                     gpu-dra's CRDs and roles are installed"
+                );
+                self.watch_failed.notify_one();
+            }
             see(change);
-            let Some(error) = error else {
-                pause = FIRST_WATCH_PAUSE;
-                continue;
-            };
-            tracing::warn!(
-                "cannot watch the {kind}: {error}; check that the API server is up, and that \
-             gpu-dra's CRDs and roles are installed"
-            );
-            self.watch_failed.notify_one();
-            tokio::time::sleep(pause).await;
-            pause = LONGEST_WATCH_PAUSE.min(2 * pause);
         }
     }
 }
 
-pub async fn request<T>(
-    what: &str,
-    call: impl Future<Output = kube::Result<T>>,
-) -> Result<T, String> {
-    match tokio::time::timeout(REQUEST_TIMEOUT, call).await {
-        Ok(Ok(answer)) => Ok(answer),
-        Ok(Err(kube::Error::Api(status))) if status.code == 409 => Err(CONFLICT.into()),
-        Ok(Err(kube::Error::Api(status))) => Err(format!("cannot {what}: {}", status.message)),
-        Ok(Err(error)) => Err(format!("cannot {what}: {error}")),
-        Err(_) => Err(format!("cannot {what}: the API server does not answer")),
-    }
+pub async fn request<T>(what: &str, call: impl Future<Output = kube::Result<T>>) -> StepResult<T> {
+    let cause = match tokio::time::timeout(REQUEST_TIMEOUT, call).await {
+        Ok(Ok(answer)) => return Ok(answer),
+        Ok(Err(kube::Error::Api(status))) if status.code == 409 => return Err(StepError::Conflict),
+        Ok(Err(kube::Error::Api(status))) => status.message,
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => "the API server does not answer".into(),
+    };
+    Err(StepError::Failed(format!("cannot {what}: {cause}")))
 }

@@ -1,13 +1,15 @@
 //! Turns the kubelet's calls into events, and the agent's answers into replies.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use gpu_dra_agent::{Event, Prepared, decode_handle};
+use anyhow::Context;
+use gpu_dra_agent::{Event, PrepareError, Prepared, decode_handle};
 use gpu_dra_crds::ClaimInfo;
 use gpu_dra_kubelet::{Claim, Device, DeviceHealth, Driver, Plugin};
 use gpu_dra_v1::{Health, Healths};
+use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep};
 use tracing::{error, info, warn};
@@ -20,7 +22,7 @@ const REBIND_PAUSE: Duration = Duration::from_secs(5);
 const DRAIN_POLL: Duration = Duration::from_millis(20);
 const STOPPING: &str = "gpu-dra-agent is stopping; the kubelet will try again";
 
-type Answer = Result<Vec<Prepared>, String>;
+type Answer = Result<Vec<Prepared>, PrepareError>;
 
 #[derive(Clone)]
 pub struct Calls {
@@ -50,7 +52,7 @@ impl Calls {
     }
 
     pub fn answer(&self, call: u64, result: Answer) {
-        if let Some(reply) = self.open().replies.remove(&call) {
+        if let Some(reply) = self.open.lock().replies.remove(&call) {
             // The kubelet may have given up.
             let _ = reply.send(result);
         }
@@ -74,33 +76,29 @@ impl Calls {
     /// Waits until no call is open and the last reply has had a moment to leave.
     pub async fn drain(&self, limit: Duration) {
         let deadline = Instant::now() + limit;
-        while !self.open().replies.is_empty() && Instant::now() < deadline {
+        while !self.open.lock().replies.is_empty() && Instant::now() < deadline {
             sleep(DRAIN_POLL).await;
         }
         sleep(DRAIN_POLL).await;
     }
 
-    fn open(&self) -> MutexGuard<'_, Open> {
-        self.open.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    async fn ask(&self, claim: ClaimInfo, handle: &str) -> Answer {
+    async fn ask(&self, claim: ClaimInfo, handle: &str) -> anyhow::Result<Vec<Prepared>> {
         let handle = decode_handle(handle)?;
         let (reply, answer) = oneshot::channel();
         let call = {
-            let mut open = self.open();
+            let mut open = self.open.lock();
             open.count += 1;
             let call = open.count;
             open.replies.insert(call, reply);
             call
         };
-        self.events.send(Event::Prepare { call, claim, handle }).map_err(|_| STOPPING)?;
-        answer.await.map_err(|_| STOPPING)?
+        self.events.send(Event::Prepare { call, claim, handle }).ok().context(STOPPING)?;
+        Ok(answer.await.context(STOPPING)??)
     }
 }
 
 impl Driver for Calls {
-    async fn prepare(&self, claim: Claim) -> Result<Vec<Device>, String> {
+    async fn prepare(&self, claim: Claim) -> anyhow::Result<Vec<Device>> {
         let Claim { namespace, name, uid, handle } = claim;
         let claim =
             ClaimInfo { name: name.clone(), namespace: namespace.clone(), uid: uid.clone() };
@@ -114,7 +112,7 @@ impl Driver for Calls {
             }
             Err(error) => {
                 self.metrics.prepare_failed();
-                warn!(namespace, name, uid, error, "cannot prepare");
+                warn!(namespace, name, uid, error = error.to_string(), "cannot prepare");
             }
         }
         let named = |Prepared { spec, request, pool, name }| Device {
@@ -128,7 +126,7 @@ impl Driver for Calls {
     }
 
     /// Never fails: the pod could not finish terminating, and the devices go with the claim anyway.
-    async fn unprepare(&self, Claim { namespace, name, uid, .. }: Claim) -> Result<(), String> {
+    async fn unprepare(&self, Claim { namespace, name, uid, .. }: Claim) -> anyhow::Result<()> {
         info!(namespace, name, uid, "unprepared");
         let _ = self.events.send(Event::Unprepare { uid });
         Ok(())

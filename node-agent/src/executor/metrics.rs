@@ -52,9 +52,9 @@ impl Metrics {
         registry
     }
 
-    pub fn set_ready(&self, state: Result<(), String>) {
-        self.ready.set(state.is_ok().into());
-        self.readiness.set(state);
+    pub fn set_ready(&self, why_not: Option<String>) {
+        self.ready.set(why_not.is_none().into());
+        self.readiness.set(why_not);
     }
 
     pub fn prepared(&self, took: Duration) {

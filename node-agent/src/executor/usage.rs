@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use gpu_dra_agent::ClaimedDevice;
 use gpu_dra_nvml::Gpu;
+use parking_lot::Mutex;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType;
@@ -47,41 +48,37 @@ struct State {
 impl Usage {
     pub fn read(&self, gpu: &Gpu) {
         let readings = gpu.usage();
-        self.state().readings.insert(gpu.info().index, readings);
+        self.0.lock().readings.insert(gpu.info().index, readings);
     }
 
     pub fn set_devices(&self, devices: Vec<ClaimedDevice>) {
-        self.state().devices = devices;
+        self.0.lock().devices = devices;
     }
 
     pub async fn follow_pods(self, api: Api, period: Duration) {
         loop {
             let claims: BTreeSet<_> =
-                self.state().devices.iter().map(|it| it.claim.clone()).collect();
-            self.state().pods.retain(|uid, _| claims.iter().any(|claim| claim.uid == *uid));
+                self.0.lock().devices.iter().map(|it| it.claim.clone()).collect();
+            self.0.lock().pods.retain(|uid, _| claims.iter().any(|claim| claim.uid == *uid));
             for claim in claims {
                 let is_fresh = |(read, _): &(Instant, _)| read.elapsed() < PODS_PERIOD;
-                if !self.state().pods.get(&claim.uid).is_some_and(is_fresh) {
+                if !self.0.lock().pods.get(&claim.uid).is_some_and(is_fresh) {
                     let pods = api.pods_of(&claim).await;
                     // An API server that does not answer names none, and takes no label away.
                     if !pods.is_empty() {
                         let names = pods.iter().filter_map(|it| Some(it.split_once('/')?.1.into()));
-                        self.state().pods.insert(claim.uid, (Instant::now(), names.collect()));
+                        self.0.lock().pods.insert(claim.uid, (Instant::now(), names.collect()));
                     }
                 }
             }
             sleep(period).await;
         }
     }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Collector for Usage {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let State { devices, readings, pods } = &*self.state();
+        let State { devices, readings, pods } = &*self.0.lock();
         for (name, help, reading) in METRICS {
             let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
             for ClaimedDevice { claim, uuid, gpu, profile } in devices {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
-use gpu_dra_agent::{Event, LiveClaim};
+use gpu_dra_agent::{Event, LiveClaim, StepError, StepResult};
 use gpu_dra_crds::{ClaimInfo, Shallow};
 use gpu_dra_v1::names::DRIVER;
 use gpu_dra_v1::{Abilities, DeviceReport, Granted, Write};
@@ -51,7 +51,7 @@ impl Api {
         &self,
         config: watcher::Config,
         keep: impl Fn(K) -> Option<T>,
-        mut see: impl FnMut(Result<&BTreeMap<String, T>, String>),
+        mut see: impl FnMut(StepResult<&BTreeMap<String, T>>),
     ) where
         K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
     {
@@ -61,7 +61,11 @@ impl Api {
         let kind = format!("{}s", K::kind(&()));
         self.follow(&kind, changes, |change| {
             let has_changed = match change {
-                Err(error) => return see(Err(format!("cannot watch the {kind}: {error}"))),
+                Err(error) => {
+                    return see(Err(StepError::Failed(format!(
+                        "cannot watch the {kind}: {error}"
+                    ))));
+                }
                 Ok(watcher::Event::Init) => return listed.clear(),
                 Ok(watcher::Event::InitApply(object)) => {
                     let uid = uid(&object);
@@ -84,7 +88,7 @@ impl Api {
         .await;
     }
 
-    pub async fn probe_slices(&self) -> Result<Abilities, String> {
+    pub async fn probe_slices(&self) -> StepResult<Abilities> {
         let (slices, [together, apart]) = (self.slices(), Abilities::probes(&self.node));
         let dry_run = PostParams { dry_run: true, ..PostParams::default() };
         let probe = async {
@@ -98,7 +102,7 @@ impl Api {
         request("create a ResourceSlice", probe).await.map(|stored| Abilities::of(&stored))
     }
 
-    pub async fn write_slices(&self, writes: Vec<Write>) -> Result<(), String> {
+    pub async fn write_slices(&self, writes: Vec<Write>) -> StepResult {
         let (slices, options) = (self.slices(), PostParams::default());
         for write in writes {
             let write = async {
@@ -126,7 +130,7 @@ impl Api {
         claim: &ClaimInfo,
         pool: &str,
         devices: &[DeviceReport],
-    ) -> Result<(), String> {
+    ) -> StepResult {
         let now = Time(jiff::Timestamp::now());
         let devices: Vec<_> = devices.iter().map(|it| it.status(pool, now.clone())).collect();
         let status = Patch::Apply(serde_json::json!({
@@ -141,7 +145,7 @@ impl Api {
         request("write a ResourceClaim's status", write).await.map(drop)
     }
 
-    pub async fn read_v1(&self, claim: &ClaimInfo) -> Result<LiveClaim, String> {
+    pub async fn read_v1(&self, claim: &ClaimInfo) -> StepResult<LiveClaim> {
         let granted = self.get::<Claim>(claim).await?.and_then(|it| Granted::of(&it.0));
         let here = granted.filter(|it| it.claim == *claim && it.node == self.node);
         Ok(here.map_or(LiveClaim::Gone, |granted| LiveClaim::Granted(Box::new(granted))))

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use gpu_dra_agent::Device;
+use gpu_dra_agent::{Device, StepResult};
 use serde_json::{Value, json};
 
 use super::containers::marker;
@@ -43,7 +43,7 @@ impl Specs {
         files::sweep(&self.folder.join(FILE_PREFIX));
     }
 
-    pub fn list(&self) -> Result<BTreeSet<String>, String> {
+    pub fn list(&self) -> StepResult<BTreeSet<String>> {
         let uid = |name: &String| match name.strip_prefix(FILE_PREFIX)?.rsplit_once('.')? {
             (uid, "json" | "yaml") => Some(uid.to_owned()),
             _ => None,
@@ -51,35 +51,26 @@ impl Specs {
         Ok(files::names(&self.folder)?.iter().filter_map(uid).collect())
     }
 
-    pub fn write(
-        &self,
-        uid: &str,
-        devices: &[Device],
-        driver: &Installation,
-        common_edits: Value,
-        proc_root: &Path,
-        mps: &gpu_dra_sharing::Host,
-    ) -> Result<(), String> {
-        let mut spec = spec(uid, devices, driver, &Nodes(proc_root), mps)?;
-        spec["containerEdits"] = common_edits;
+    pub fn write(&self, uid: &str, spec: &Value) -> StepResult {
         files::write(&self.file(uid, "json"), format!("{spec:#}\n").as_bytes())?;
         // A runtime refuses an id that two files define.
-        files::remove(&self.file(uid, "yaml"))
+        Ok(files::remove(&self.file(uid, "yaml"))?)
     }
 
-    pub fn remove(&self, uid: &str) -> Result<(), String> {
+    pub fn remove(&self, uid: &str) -> StepResult {
         files::remove(&self.file(uid, "yaml"))?;
-        files::remove(&self.file(uid, "json"))
+        Ok(files::remove(&self.file(uid, "json"))?)
     }
 }
 
-fn spec(
+/// A claim's spec, less the edits that all claims have in common.
+pub fn claim_spec(
     uid: &str,
     devices: &[Device],
     driver: &Installation,
     nodes: &Nodes,
     mps: &gpu_dra_sharing::Host,
-) -> Result<Value, String> {
+) -> anyhow::Result<Value> {
     let (mut kind, mut entries) = (KIND, Vec::new());
     for together in devices.chunk_by(|one, other| one.name == other.name) {
         let mut own_nodes = Vec::new();
@@ -95,7 +86,7 @@ fn spec(
         }
         let mut edits = json!({"deviceNodes": own_nodes});
         if let Some(daemon) = &together[0].mps {
-            let client = mps.mps_edits(daemon).map_err(|error| error.message)?;
+            let client = mps.mps_edits(daemon)?;
             own_mounts.extend(client.mounts.iter().map(|(folder, at)| mount(folder, at, "rw")));
             edits["env"] = client.env.into();
         }

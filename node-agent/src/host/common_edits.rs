@@ -3,10 +3,10 @@
 //! Modules are loaded and sockets come and go while the agent runs, so it is looked up again and again.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use gpu_dra_agent::CommonEditsCheck;
+use gpu_dra_agent::{CommonEditsCheck, Reason};
 use gpu_dra_crds::Failure;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::cdi::mount;
@@ -36,12 +36,12 @@ impl CommonEdits {
 
     /// As of the last check that found CUDA usable.
     pub fn get(&self) -> Value {
-        self.state().edits.clone()
+        self.state.lock().edits.clone()
     }
 
     /// Also loads `nvidia-uvm` and installs our hook, if they are needed and missing.
     pub fn check(&self, driver: &Installation) -> CommonEditsCheck {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         let kept = state.hook.take().filter(|hook| self.hooks.exists(&hook.program));
         let hook = kept.map_or_else(|| self.hooks.provide(&driver.root), Ok);
         state.hook = hook.as_ref().ok().cloned();
@@ -72,18 +72,12 @@ impl CommonEdits {
                 }
             }
         }
-        nodes.control().map_err(|_| Failure {
-            reason: "UvmNotLoaded".into(),
-            message: format!(
-                "CUDA needs the kernel module nvidia-uvm, which {} does not list{refusals}; run \
-                 `modprobe nvidia-uvm` where the driver is installed",
-                self.proc_root.join("devices").display()
-            ),
-        })
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        let message = format!(
+            "CUDA needs the kernel module nvidia-uvm, which {} does not list{refusals}; run \
+             `modprobe nvidia-uvm` where the driver is installed",
+            self.proc_root.join("devices").display()
+        );
+        nodes.control().map_err(|_| Reason::UvmNotLoaded.because(message))
     }
 }
 
@@ -94,20 +88,16 @@ fn no_libraries(driver: &Installation) -> Option<Failure> {
         driver.driver.version,
         driver.root.on_host.display()
     );
-    driver
-        .files
-        .library("libcuda.so.1")
-        .is_none()
-        .then(|| Failure { reason: "NoLibcuda".into(), message })
+    driver.files.library("libcuda.so.1").is_none().then(|| Reason::NoLibcuda.because(message))
 }
 
-fn no_hook(cause: String) -> Failure {
+fn no_hook(cause: anyhow::Error) -> Failure {
     let message = format!(
         "containers get the driver's libraries, but not in their ld.so.cache, where Triton and \
          torch.compile look: {cause}. Set --hook-root to a folder that programs can run from, or \
          --cdi-hook to NVIDIA's nvidia-cdi-hook"
     );
-    Failure { reason: "NoHook".into(), message }
+    Reason::NoHook.because(message)
 }
 
 fn edits(driver: &Installation, nodes: &[Node], hook: Option<&Hook>) -> Value {
@@ -131,9 +121,8 @@ fn mounts(Installation { root, files, .. }: &Installation, has_hook: bool) -> Ve
             places.extend(files.library_names().map(|(name, file)| (file, folder.join(name))));
         }
     }
-    places.extend(
-        files.programs.iter().map(|(name, file)| (&**file, Path::new("/usr/bin").join(name))),
-    );
+    let programs = files.programs.iter();
+    places.extend(programs.map(|(name, file)| (&**file, Path::new("/usr/bin").join(name))));
     places.extend(files.data.iter().map(|(place, file)| (&**file, place.clone())));
     let sockets = SOCKETS.iter().map(Path::new).filter(|socket| root.here(socket).exists());
     places.extend(sockets.map(|socket| (socket, socket.into())));

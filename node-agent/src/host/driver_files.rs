@@ -83,10 +83,8 @@ impl DriverFiles {
     pub fn library_names(&self) -> impl Iterator<Item = (&str, &Path)> {
         self.libraries.iter().flat_map(|(file, aliases)| {
             let own_name = file.file_name().and_then(|name| name.to_str());
-            own_name
-                .into_iter()
-                .chain(aliases.iter().map(String::as_str))
-                .map(|name| (name, &**file))
+            let names = own_name.into_iter().chain(aliases.iter().map(String::as_str));
+            names.map(|name| (name, &**file))
         })
     }
 
@@ -98,13 +96,11 @@ impl DriverFiles {
         let is_container = root.is_container();
         let as_seen = |file: &Path| if is_container { file.into() } else { root.on_host(file) };
         let files = self.programs.clone().into_iter().chain(programs(root, &MODULE_LOADERS));
+        let libraries = self.library_names().map(|(name, file)| (name.into(), as_seen(file)));
         Programs {
             root: is_container.then(|| root.on_host.clone()),
             files: files.map(|(name, file)| (name, as_seen(&file))).collect(),
-            libraries: self
-                .library_names()
-                .map(|(name, file)| (name.into(), as_seen(file)))
-                .collect(),
+            libraries: libraries.collect(),
         }
     }
 }

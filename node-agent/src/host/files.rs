@@ -6,7 +6,7 @@ use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
 
-pub fn write(path: &Path, content: &[u8]) -> Result<(), String> {
+pub fn write(path: &Path, content: &[u8]) -> anyhow::Result<()> {
     // What is already right needs no space, so a full disk does not disturb a restart.
     if fs::read(path).is_ok_and(|old| old == content) {
         return Ok(());
@@ -20,7 +20,7 @@ pub fn write(path: &Path, content: &[u8]) -> Result<(), String> {
     write().map_err(|error| explain("write", path, &error))
 }
 
-pub fn remove(path: &Path) -> Result<(), String> {
+pub fn remove(path: &Path) -> anyhow::Result<()> {
     let remove = || {
         fs::remove_file(path)?;
         path.parent().map_or(Ok(()), |folder| fs::File::open(folder)?.sync_all())
@@ -32,7 +32,7 @@ pub fn remove(path: &Path) -> Result<(), String> {
 }
 
 /// The names in a folder. One that does not exist has none.
-pub fn names(folder: &Path) -> Result<Vec<String>, String> {
+pub fn names(folder: &Path) -> anyhow::Result<Vec<String>> {
     let list = || -> io::Result<_> {
         fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
     };
@@ -52,10 +52,10 @@ pub fn sweep(prefix: &Path) {
     }
 }
 
-fn explain(verb: &str, path: &Path, error: &io::Error) -> String {
+fn explain(verb: &str, path: &Path, error: &io::Error) -> anyhow::Error {
     let remedy = match error.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "free some space there",
         _ => "mount that folder into the agent's pod, writable",
     };
-    format!("cannot {verb} {}: {error}; {remedy}", path.display())
+    anyhow::anyhow!("cannot {verb} {}: {error}; {remedy}", path.display())
 }

@@ -38,12 +38,8 @@ pub fn scan_all(installation: &Installation, timeout: Duration) -> Vec<Result<Sc
         let result = scan.recv_timeout(deadline.saturating_duration_since(Instant::now()));
         result.unwrap_or(Err(Error { call: "the scan", kind: ErrorKind::Timeout }))
     };
-    (0..installation.driver.gpu_count)
-        .map(start)
-        .collect::<Vec<_>>()
-        .into_iter()
-        .map(finish)
-        .collect()
+    let running: Vec<_> = (0..installation.driver.gpu_count).map(start).collect();
+    running.into_iter().map(finish).collect()
 }
 
 impl GpuDriver {

@@ -48,12 +48,12 @@ pub struct Hook {
 impl Hooks {
     /// The first hook that runs. The GPU Operator's comes last, because it is gone for a while
     /// whenever the toolkit's pod restarts.
-    pub fn provide(&self, root: &DriverRoot) -> Result<Hook, String> {
+    pub fn provide(&self, root: &DriverRoot) -> anyhow::Result<Hook> {
         let hook = self.nvidias(root).map_or_else(|| self.install(), Ok).or_else(|error| {
             let mut programs = NVIDIAS.iter().map(|name| Path::new(OPERATORS_TOOLKIT).join(name));
             let cause =
                 format!("gpu-dra's hook does not run from {}: {error:#}", self.folder.display());
-            programs.find_map(|program| self.try_nvidias(program).ok()).ok_or(cause)
+            programs.find_map(|program| self.try_nvidias(program).ok()).context(cause)
         })?;
         tracing::info!(hook = ?hook.program, "chose the CDI hook");
         Ok(hook)
@@ -113,7 +113,7 @@ impl Hooks {
             }
             contents.iter().try_for_each(|(name, content)| {
                 let file = self.folder.join(name);
-                files::write(&file, content).map_err(anyhow::Error::msg)?;
+                files::write(&file, content)?;
                 Ok(fs::set_permissions(file, Permissions::from_mode(0o755))?)
             })
         };
@@ -144,10 +144,8 @@ impl Hook {
         }
         let entry = |arguments: Vec<String>| {
             let name = self.program.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            let (path, args) = (
-                self.program.to_string_lossy(),
-                [&[name][..], &self.arguments, &arguments].concat(),
-            );
+            let path = self.program.to_string_lossy();
+            let args = [&[name][..], &self.arguments, &arguments].concat();
             json!({"hookName": "createContainer", "path": path, "args": args, "env": ENVIRONMENT})
         };
         if files.libraries.is_empty() {

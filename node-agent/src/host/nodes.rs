@@ -6,6 +6,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result};
 use gpu_dra_agent::Device;
 use gpu_dra_nvml::pci_address;
 use serde::Serialize;
@@ -31,10 +32,8 @@ enum Source {
 }
 
 fn numbered(name: &str, major: u32, minor: u32) -> Node {
-    Node {
-        path: Path::new("/dev").join(name),
-        source: Source::Numbers { r#type: "c", major, minor },
-    }
+    let source = Source::Numbers { r#type: "c", major, minor };
+    Node { path: Path::new("/dev").join(name), source }
 }
 
 impl Node {
@@ -56,7 +55,7 @@ pub struct Nodes<'a>(pub &'a Path);
 
 impl Nodes<'_> {
     /// What every container needs, whichever its GPU.
-    pub fn control(&self) -> Result<Vec<Node>, String> {
+    pub fn control(&self) -> Result<Vec<Node>> {
         let uvm = self.major("nvidia-uvm")?;
         let modeset = self.major("nvidia-modeset").map(|it| numbered("nvidia-modeset", it, 254));
         let uvm = [numbered("nvidia-uvm", uvm, 0), numbered("nvidia-uvm-tools", uvm, 1)];
@@ -64,7 +63,7 @@ impl Nodes<'_> {
     }
 
     /// The device's nodes. The last is the one that no other device has.
-    pub fn of(&self, device: &Device) -> Result<Vec<Node>, String> {
+    pub fn of(&self, device: &Device) -> Result<Vec<Node>> {
         let gpu = device.gpu_minor;
         let mut nodes = vec![numbered(&format!("nvidia{gpu}"), GPU_MAJOR, gpu)];
         if let Some(instance) = device.gpu_instance {
@@ -72,7 +71,7 @@ impl Nodes<'_> {
             let compute = device.compute_instance.map(|id| format!("gi{instance}/ci{id}"));
             for name in [format!("gi{instance}")].into_iter().chain(compute) {
                 let name = format!("gpu{gpu}/{name}/access");
-                let minor = self.number(MIG_MINORS, &name, |line| line.split_once(' '))?;
+                let minor = self.number(MIG_MINORS, &name)?;
                 nodes.push(numbered(&capability(minor), major, minor));
             }
         }
@@ -81,7 +80,7 @@ impl Nodes<'_> {
 
     /// What lets a container list every instance and its usage. A driver without MIG has none.
     pub fn mig_monitor(&self) -> Option<Node> {
-        let minor = self.number(MIG_MINORS, "monitor", |line| line.split_once(' ')).ok()?;
+        let minor = self.number(MIG_MINORS, "monitor").ok()?;
         Some(numbered(&capability(minor), self.major("nvidia-caps").ok()?, minor))
     }
 
@@ -97,26 +96,21 @@ impl Nodes<'_> {
         table.lines().filter_map(row).collect()
     }
 
-    fn major(&self, name: &str) -> Result<u32, String> {
-        self.number("devices", name, |line| {
-            line.split_once(' ').map(|(number, name)| (name, number))
-        })
+    fn major(&self, name: &str) -> Result<u32> {
+        self.number("devices", name)
     }
 
-    fn number(
-        &self,
-        file: &str,
-        name: &str,
-        split: impl Fn(&str) -> Option<(&str, &str)>,
-    ) -> Result<u32, String> {
+    /// Looks a name up in a table of two columns. The kernel's tables differ in which comes first.
+    fn number(&self, file: &str, name: &str) -> Result<u32> {
         let path = self.0.join(file);
         let table = fs::read_to_string(&path).unwrap_or_default();
-        let mut rows = table.lines().filter_map(|line| split(line.trim()));
-        rows.find(|row| row.0 == name).and_then(|row| row.1.trim().parse().ok()).ok_or_else(|| {
-            let remedy =
-                "load the driver's kernel modules, and set --proc-root to the host's /proc";
-            format!("{} does not list {name}; {remedy}", path.display())
-        })
+        let number = |line: &str| match line.trim().split_once(' ')? {
+            (it, number) | (number, it) if it == name => number.trim().parse().ok(),
+            _ => None,
+        };
+        let remedy = "load the driver's kernel modules, and set --proc-root to the host's /proc";
+        let missing = || format!("{} does not list {name}; {remedy}", path.display());
+        table.lines().find_map(number).with_context(missing)
     }
 }
 
@@ -127,10 +121,8 @@ pub fn graphics_nodes(root: &DriverRoot, bus_id: &str) -> Vec<Node> {
         let link = PathBuf::from(format!("/dev/dri/by-path/pci-{bus_id}-{kind}"));
         let path = root.resolve(&link).filter(|path| root.here(path).exists())?;
         let host_path = root.on_host(&path);
-        Some(
-            [path, link]
-                .map(|path| Node { path, source: Source::Host { host_path: host_path.clone() } }),
-        )
+        let source = || Source::Host { host_path: host_path.clone() };
+        Some([path, link].map(|path| Node { path, source: source() }))
     };
     ["card", "render"].into_iter().filter_map(node).flatten().collect()
 }

@@ -1,11 +1,12 @@
 //! Sets time slices, compute modes and MPS up, and puts them back.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use gpu_dra_agent::Unshare;
 use gpu_dra_nvml::{ComputeMode, ErrorKind, Gpu};
 use gpu_dra_sharing::{Error, Host, Settings};
+use parking_lot::Mutex;
 
 use super::Installation;
 
@@ -21,8 +22,7 @@ impl Sharing {
     }
 
     pub fn opened(&self, gpu: &Arc<Gpu>) {
-        let mut gpus = self.gpus.lock().unwrap_or_else(PoisonError::into_inner);
-        gpus.insert(gpu.info().uuid.clone(), Arc::downgrade(gpu));
+        self.gpus.lock().insert(gpu.info().uuid.clone(), Arc::downgrade(gpu));
     }
 
     pub fn apply(
@@ -59,7 +59,7 @@ impl Sharing {
         gpus.iter().try_for_each(|uuid| {
             if !mps {
                 let programs = driver.map(|it| it.programs.clone()).unwrap_or_default();
-                self.host.reset_time_slice(uuid, &programs).or_else(if_supported)?;
+                self.host.reset_time_slice(uuid, &programs)?;
             }
             self.set_compute_mode(uuid, exclusive.contains(uuid)).or_else(if_supported)
         })
@@ -70,12 +70,7 @@ impl Sharing {
             unsupported,
             message: format!("cannot set the compute mode of {uuid}: {cause}"),
         };
-        let gpu = self
-            .gpus
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .get(uuid)
-            .and_then(Weak::upgrade);
+        let gpu = self.gpus.lock().get(uuid).and_then(Weak::upgrade);
         let gpu = gpu.ok_or_else(|| failed(false, "it does not answer".into()))?;
         gpu.set_compute_mode(ComputeMode::of(exclusive))
             .map_err(|it| failed(it.kind == ErrorKind::NotSupported, it.to_string()))

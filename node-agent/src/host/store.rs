@@ -9,7 +9,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use gpu_dra_agent::{Checkpoint, Stored};
+use gpu_dra_agent::{Checkpoint, StepResult, Stored};
 
 use super::files;
 
@@ -84,17 +84,16 @@ impl Store {
         Ok(Stored { checkpoint, damage: Some(damage) })
     }
 
-    pub fn save(&self, checkpoint: &Checkpoint) -> Result<(), String> {
+    pub fn save(&self, checkpoint: &Checkpoint) -> StepResult {
         let content = checkpoint.encode();
         // The spare goes first and is never left behind: an old one could claim too much.
         if !checkpoint.has_devices() || files::write(&self.spare, &content).is_err() {
             let _ = files::remove(&self.spare);
         }
         if checkpoint.is_empty() {
-            files::remove(&self.file)
-        } else {
-            files::write(&self.file, &content)
+            return Ok(files::remove(&self.file)?);
         }
+        Ok(files::write(&self.file, &content)?)
     }
 }
 

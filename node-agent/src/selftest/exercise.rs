@@ -64,7 +64,7 @@ impl Node<'_> {
     fn check_idle(&self, scan: &Scan, leftover: Option<&Original>) -> Result<()> {
         let uuid = &scan.info.uuid;
         let mut claims = self.status.prepared_claims.iter();
-        let gpu = vec![Device { gpu_minor: scan.info.minor, ..Device::default() }];
+        let gpu = vec![Device::of(scan, None, None)];
         let user = if let Some((uid, _)) =
             claims.find(|it| it.1.allocation().gpu_uuids().any(|it| it == uuid))
         {
@@ -88,10 +88,8 @@ impl Node<'_> {
     }
 
     fn with_holders(&self, error: &anyhow::Error, gpu: &Gpu) -> String {
-        let kind = error
-            .downcast_ref()
-            .copied()
-            .or(error.downcast_ref::<gpu_dra_nvml::Error>().map(|it| it.kind));
+        let of_call = error.downcast_ref::<gpu_dra_nvml::Error>().map(|it| it.kind);
+        let kind = error.downcast_ref().copied().or(of_call);
         let holders = holders(&self.options.proc_root, gpu.info().minor);
         if kind == Some(ErrorKind::InUse) && !holders.is_empty() {
             format!("{error:#} (the GPU is open in {})", holders.join(", "))
@@ -193,10 +191,8 @@ impl<'a> Test<'a> {
 
     fn time_slice(&mut self) -> Result<String> {
         let (host, programs) = (self.node.options.host(), &self.node.driver.programs);
-        let before = self
-            .original
-            .time_slice
-            .ok_or_else(|| unsupported("nvidia-smi lists no time slice for it"))?;
+        let unlisted = || unsupported("nvidia-smi lists no time slice for it");
+        let before = self.original.time_slice.ok_or_else(unlisted)?;
         let other = if before == TimeSlice::Long { TimeSlice::Short } else { TimeSlice::Long };
         for slice in [other, before] {
             host.set_time_slice(&self.original.uuid, slice, programs)?;
@@ -207,10 +203,8 @@ impl<'a> Test<'a> {
     }
 
     fn mps_on_the_whole_gpu(&mut self) -> Result<String> {
-        let before = self
-            .original
-            .was_exclusive
-            .ok_or_else(|| unsupported("its compute mode rules MPS out"))?;
+        let ruled_out = || unsupported("its compute mode rules MPS out");
+        let before = self.original.was_exclusive.ok_or_else(ruled_out)?;
         self.gpu.set_compute_mode(ComputeMode::ExclusiveProcess)?;
         let outcome = self.mps(&self.original.uuid);
         self.node.options.host().stop_mps(MPS_NAME)?;
@@ -263,26 +257,17 @@ impl<'a> Test<'a> {
         let made = self.gpu.create_compute_instance(&bare)?;
         let ComputeInstance { id, uuid, .. } = made.clone();
         let instance = GpuInstance { compute_instances: vec![made], ..bare };
-        ensure!(
-            self.gpu.instances()? == [instance.clone()],
-            "NVML does not list it as it was made"
-        );
-        let (gpu_instance, compute_instance) = (Some(instance.id), Some(id));
-        let device = Device {
-            gpu_minor: self.gpu.info().minor,
-            gpu_instance,
-            compute_instance,
-            ..Device::default()
-        };
-        Nodes(&options.proc_root).of(&device).map_err(anyhow::Error::msg)?;
+        let listed = self.gpu.instances()?;
+        ensure!(listed == std::slice::from_ref(&instance), "NVML does not list it as it was made");
+        let mut device = Device { gpu_minor: self.gpu.info().minor, ..Device::default() };
+        (device.gpu_instance, device.compute_instance) = (Some(instance.id), Some(id));
+        Nodes(&options.proc_root).of(&device)?;
         // nvidia-smi is slow, so it is asked once for each profile.
         if profile.placements.first() == Some(&at)
             && driver.programs.files.contains_key("nvidia-smi")
         {
-            ensure!(
-                smi::mig_uuids(&options.host(), driver)?.contains(&uuid),
-                "nvidia-smi does not list {uuid}"
-            );
+            let listed = smi::mig_uuids(&options.host(), driver)?;
+            ensure!(listed.contains(&uuid), "nvidia-smi does not list {uuid}");
         }
         self.original.clear(&self.gpu, options)?;
         ensure!(self.gpu.instances()?.is_empty(), "NVML still lists it after it was destroyed");
@@ -301,10 +286,8 @@ impl<'a> Test<'a> {
                 ));
             }
         }
-        Ok(format!(
-            "{} was divided into {} compute instances",
-            profile.name, profile.compute_slices
-        ))
+        let Profile { name, compute_slices, .. } = profile;
+        Ok(format!("{name} was divided into {compute_slices} compute instances"))
     }
 
     fn create_somewhere(&mut self, profile: &Profile) -> Result<GpuInstance> {

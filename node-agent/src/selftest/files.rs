@@ -52,16 +52,12 @@ pub fn check_device_nodes(
         is_right = false;
         report.add("device nodes", finding);
     };
+    let has = |program| driver.programs.files.contains_key(program);
     match numbers.control() {
         Ok(control) => nodes = control,
-        Err(_)
-            if ["nvidia-modprobe", "modprobe"]
-                .iter()
-                .any(|it| driver.programs.files.contains_key(it)) =>
-        {
-            add(Verdict::Warning
-                .because("nvidia-uvm is not loaded yet")
-                .remedy("the agent loads it when it starts"));
+        Err(_) if has("nvidia-modprobe") || has("modprobe") => {
+            let unloaded = Verdict::Warning.because("nvidia-uvm is not loaded yet");
+            add(unloaded.remedy("the agent loads it when it starts"));
         }
         Err(error) => add(Verdict::Failed.because(error)),
     }
@@ -85,33 +81,23 @@ pub fn check_device_nodes(
         }
     }
     if is_right {
-        report.add(
-            "device nodes",
-            Verdict::Ok.because("the kernel lists the numbers of all that containers need"),
-        );
+        let listed = "the kernel lists the numbers of all that containers need";
+        report.add("device nodes", Verdict::Ok.because(listed));
     }
 }
 
 fn devices(scan: &Scan) -> Vec<Device> {
-    let gpu = Device { gpu_minor: scan.info.minor, ..Device::default() };
     let parts = scan.instances.iter().flat_map(|instance| {
-        let ids = instance.compute_instances.iter().map(|it| (Some(instance.id), Some(it.id)));
-        ids.map(|(gpu_instance, compute_instance)| Device {
-            gpu_instance,
-            compute_instance,
-            ..gpu.clone()
-        })
+        instance.compute_instances.iter().map(|it| Device::of(scan, Some(instance), Some(it)))
     });
-    parts.chain([gpu.clone()]).collect()
+    parts.chain([Device::of(scan, None, None)]).collect()
 }
 
 pub fn check_hook(options: &Options, report: &mut Report) {
     let hooks = options.hooks();
     if let Some(Err(error)) = hooks.named.clone().map(|named| hooks.try_nvidias(named)) {
-        report.add(
-            "hook",
-            Verdict::Warning.because(error).remedy("correct --cdi-hook, or leave it out"),
-        );
+        let remedy = "correct --cdi-hook, or leave it out";
+        report.add("hook", Verdict::Warning.because(error).remedy(remedy));
     }
     let finding = match hooks.nvidias(&options.driver_root()).map_or_else(|| hooks.ours(), Ok) {
         Ok(hook) => Verdict::Ok.because(format!("{} runs on the node", hook.program.display())),

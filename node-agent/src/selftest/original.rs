@@ -39,17 +39,14 @@ fn file(options: &Options) -> PathBuf {
 impl Original {
     pub fn of(gpu: &Gpu, options: &Options, driver: &Installation) -> Result<Self> {
         let mode = gpu.compute_mode().ok().filter(|mode| *mode != ComputeMode::Prohibited);
+        let time_slice = options.host().time_slice(gpu.info().index, &driver.programs);
         Ok(Self {
             version: VERSION,
             boot_id: boot_id(&options.proc_root)?,
             uuid: gpu.info().uuid.clone(),
             mig_enabled: gpu.mig_mode()?.map(|mode| mode.current),
             was_exclusive: mode.map(|mode| mode == ComputeMode::ExclusiveProcess),
-            time_slice: options
-                .host()
-                .time_slice(gpu.info().index, &driver.programs)
-                .ok()
-                .flatten(),
+            time_slice: time_slice.ok().flatten(),
             instance: None,
         })
     }
@@ -68,12 +65,8 @@ impl Original {
             original.instance.take_if(|_| !is_same_boot);
             Ok(Some(original))
         };
-        read().map_err(|error| {
-            anyhow!(
-                "cannot read {}: {error}; check the GPUs with nvidia-smi, and remove it",
-                path.display()
-            )
-        })
+        let remedy = "check the GPUs with nvidia-smi, and remove it";
+        read().map_err(|error| anyhow!("cannot read {}: {error}; {remedy}", path.display()))
     }
 
     pub fn report_leftover(options: &Options, report: &mut Report) {
@@ -94,7 +87,7 @@ impl Original {
     }
 
     pub fn save(&self, options: &Options) -> Result<()> {
-        files::write(&file(options), &serde_json::to_vec(self)?).map_err(anyhow::Error::msg)
+        files::write(&file(options), &serde_json::to_vec(self)?)
     }
 
     pub fn has_made(&self, found: &GpuInstance) -> bool {
@@ -121,10 +114,8 @@ impl Original {
         if let Some(enabled) = self.mig_enabled
             && gpu.mig_mode()? != Some(MigMode { current: enabled, pending: enabled })
         {
-            gpu.set_mig_mode(enabled)?
-                .obstacle
-                .map_or(Ok(()), Err)
-                .context("cannot change MIG mode")?;
+            let obstacle = gpu.set_mig_mode(enabled)?.obstacle;
+            obstacle.map_or(Ok(()), Err).context("cannot change MIG mode")?;
             gpu = driver.nvml.gpu(index)?;
         }
         if self.mig_enabled != Some(true) {
@@ -138,6 +129,6 @@ impl Original {
                 host.set_time_slice(&self.uuid, slice, &driver.programs)?;
             }
         }
-        files::remove(&file(options)).map_err(anyhow::Error::msg)
+        files::remove(&file(options))
     }
 }

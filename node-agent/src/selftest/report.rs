@@ -3,49 +3,14 @@
 use std::io::{self, Write};
 
 use gpu_dra_crds::NodeAllocationStateStatus;
+use gpu_dra_daemon::finding::Entry;
+pub use gpu_dra_daemon::finding::{Finding, Verdict};
 use gpu_dra_daemon::one_line;
-use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::host::Installation;
 use crate::inspect;
 use crate::options::Format;
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub enum Verdict {
-    Failed,
-    Warning,
-    /// It cannot be seen from here.
-    Unknown,
-    Ok,
-}
-
-#[derive(Debug, PartialEq, Serialize)]
-pub struct Finding {
-    pub result: Verdict,
-    pub message: String,
-    /// `None` where nothing needs doing, or where the message already says what.
-    pub remedy: Option<String>,
-}
-
-impl Verdict {
-    pub fn because(self, message: impl ToString) -> Finding {
-        Finding { result: self, message: message.to_string(), remedy: None }
-    }
-}
-
-impl Finding {
-    pub fn remedy(self, remedy: impl ToString) -> Self {
-        Self { remedy: Some(remedy.to_string()), ..self }
-    }
-}
-
-#[derive(Serialize)]
-struct Entry {
-    check: &'static str,
-    #[serde(flatten)]
-    finding: Finding,
-}
 
 pub struct Report {
     format: Format,

@@ -45,18 +45,13 @@ fn judge_containerd(configuration: &str, cdi_root: &Path) -> Option<Finding> {
         |key| configuration.lines().find_map(|it| it.trim().strip_prefix(key)?.strip_prefix(" = "));
     let strings =
         |list: &str| Vec::from_iter(list.split(['"', '\'']).skip(1).step_by(2).map(String::from));
-    if strings(value("disabled_plugins").unwrap_or_default())
-        .iter()
-        .any(|it| it == "cri" || it.ends_with(".cri"))
-    {
+    let disabled = strings(value("disabled_plugins").unwrap_or_default());
+    if disabled.iter().any(|it| it == "cri" || it.ends_with(".cri")) {
         return None;
     }
     let Some(folders) = value("cdi_spec_dirs").map(strings) else {
-        return Some(
-            Verdict::Failed
-                .because("this containerd has no CDI")
-                .remedy("upgrade it to 1.7 or later"),
-        );
+        let too_old = Verdict::Failed.because("this containerd has no CDI");
+        return Some(too_old.remedy("upgrade it to 1.7 or later"));
     };
     let in_run = |path: &Path| {
         path.strip_prefix("/var/run").or(path.strip_prefix("/run")).ok().map(Path::to_owned)

@@ -34,16 +34,11 @@ pub fn compare(host: &Host, driver: &Installation, scans: &[Scan], report: &mut 
         let devices =
             in_mig_mode().flat_map(|scan| &scan.instances).flat_map(|it| &it.compute_instances);
         add("MIG devices", devices.map(|it| it.uuid.clone()).collect(), mig_uuids(host, driver));
-        let profiles = in_mig_mode().flat_map(|scan| {
-            scan.profiles
-                .iter()
-                .map(|it| format!("{} with id {} on GPU {}", it.name, it.id, scan.info.index))
+        let profiles = in_mig_mode().flat_map(|Scan { info, profiles, .. }| {
+            profiles.iter().map(|it| format!("{} with id {} on GPU {}", it.name, it.id, info.index))
         });
-        add(
-            "MIG profiles",
-            profiles.collect(),
-            smi(&["mig", "-lgip"]).map(|table| profile_rows(&table)),
-        );
+        let listed = smi(&["mig", "-lgip"]).map(|table| profile_rows(&table));
+        add("MIG profiles", profiles.collect(), listed);
     }
 }
 

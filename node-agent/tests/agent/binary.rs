@@ -209,7 +209,7 @@ async fn bad_claims_are_refused_beside_a_good_one_and_reach_no_path_or_log_line(
     assert!(outcomes["c1"].is_ok());
     for (claim, expected) in bad {
         let error = outcomes[&claim.uid].as_ref().unwrap_err();
-        assert!(error.contains(expected), "{error}");
+        assert!(error.0.contains(expected), "{error}");
     }
     assert_eq!(node.machine.instances().unwrap().len(), 1);
     let log = node.log();

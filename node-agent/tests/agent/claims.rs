@@ -317,22 +317,20 @@ fn a_live_claim_counts_only_if_it_is_the_same_claim_and_allocated_here_by_us() {
         (claim.status.driver_name, claim.status.allocation) = (driver.into(), Some(allocation));
         claim
     };
-    let judge = |claim: ResourceClaim| LiveClaim::of(Some(&claim), &info("a").uid, "n1");
+    let judge = |claim: ResourceClaim| LiveClaim::of(Some(&claim), &info("a").uid, "n1").unwrap();
 
-    assert_eq!(
-        judge(claim("a", names::DRIVER, "n1", true)),
-        Ok(LiveClaim::Here(Some(slice(0, 1))))
-    );
-    assert_eq!(judge(claim("a", names::DRIVER, "n1", false)), Ok(LiveClaim::Here(None)));
+    assert_eq!(judge(claim("a", names::DRIVER, "n1", true)), LiveClaim::Here(Some(slice(0, 1))));
+    assert_eq!(judge(claim("a", names::DRIVER, "n1", false)), LiveClaim::Here(None));
     for gone in [
         claim("b", names::DRIVER, "n1", true),
         claim("a", "other.example.com", "n1", true),
         claim("a", names::DRIVER, "n2", true),
         claim("a", names::DRIVER, "n2", false),
     ] {
-        assert_eq!(judge(gone), Ok(LiveClaim::Gone));
+        assert_eq!(judge(gone), LiveClaim::Gone);
     }
     let mut newer = claim("a", names::DRIVER, "n1", true);
     newer.status.allocation.as_mut().unwrap().resource_handles[0].data = r#"{"version":2}"#.into();
-    assert!(judge(newer).is_err(), "a handle that cannot be read proves nothing");
+    let live = LiveClaim::of(Some(&newer), &info("a").uid, "n1");
+    assert!(live.is_err(), "a handle that cannot be read proves nothing");
 }

@@ -1,6 +1,6 @@
 //! What the status says of each problem. The reasons are API; the messages are for people.
 
-use gpu_dra_agent::{Event, GpuStep, Step};
+use gpu_dra_agent::{Event, GpuStep, Step, StepError};
 use gpu_dra_crds::Allocation;
 use gpu_dra_nvml::{ErrorKind, EventKind};
 use gpu_dra_v1::Counters;
@@ -110,7 +110,7 @@ const SITUATIONS: &[Situation] = &[
     }),
     ("a layout without its ConfigMap", |it| {
         follow(it, "all-small");
-        it.observe(Event::Layouts(Err("there is no ConfigMap".into())));
+        it.observe(Event::Layouts(Err(StepError::Failed("there is no ConfigMap".into()))));
     }),
     ("a missing checkpoint", |it| {
         it.allocate("a", slice(0, 2));
@@ -149,7 +149,7 @@ const SITUATIONS: &[Situation] = &[
     ("no partitionable devices, and slices that are refused", |it| {
         *it = Node::v1();
         (it.v1.abilities.counters, it.v1.refuses_slices) = (Counters::Nowhere, true);
-        it.observe(Event::WatchFailed("it is away".into()));
+        it.observe(Event::WatchFailed(StepError::Failed("it is away".into())));
     }),
     ("a device that is not there", |it| {
         *it = Node::v1();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use gpu_dra_agent::*;
+use gpu_dra_agent::{StepError, *};
 use gpu_dra_crds::{
     AllocatedClaim, Allocation, ClaimInfo, DraApi, Handle, InstanceState, NodeAllocationState,
     NodeAllocationStateStatus, Placement,
@@ -271,7 +271,9 @@ impl Node {
     fn carry_out(&mut self, step: Step) {
         let event = match step {
             Step::Answer { call, result } => {
-                return drop(self.answers.insert(call, result.map(drop)));
+                return drop(
+                    self.answers.insert(call, result.map(drop).map_err(|it| it.to_string())),
+                );
             }
             Step::LoadDriver => {
                 Event::DriverLoaded(Ok(Driver { gpu_count: 2, ..Driver::default() }))
@@ -279,7 +281,9 @@ impl Node {
             Step::Gpu { index, step } => {
                 Event::GpuDone { index, result: self.on_gpu(index as usize, step) }
             }
-            Step::SaveCheckpoint(_) if self.disk_is_full => Event::Saved(Err("no space".into())),
+            Step::SaveCheckpoint(_) if self.disk_is_full => {
+                Event::Saved(Err(StepError::Failed("no space".into())))
+            }
             Step::SaveCheckpoint(checkpoint) => {
                 self.disk = Some(checkpoint).filter(|it| !it.is_empty());
                 Event::Saved(Ok(()))
@@ -324,7 +328,11 @@ impl Node {
                 let live =
                     self.claims.get(&claim.uid).cloned().map_or(LiveClaim::Gone, LiveClaim::Here);
                 let live = self.v1.read(&claim.uid).unwrap_or(live);
-                let result = if self.api_is_down { Err("unreachable".into()) } else { Ok(live) };
+                let result = if self.api_is_down {
+                    Err(StepError::Failed("unreachable".into()))
+                } else {
+                    Ok(live)
+                };
                 Event::ClaimRead { ticket, result }
             }
             Step::PublishStatus { version, status }
@@ -341,7 +349,7 @@ impl Node {
                 self.report_devices(claim.uid, &pool, &devices)
             }
             Step::PublishStatus { .. } | Step::CreateNodeState => {
-                Event::Published(Err("refused".into()))
+                Event::Published(Err(StepError::Failed("refused".into())))
             }
         };
         self.observe(event);

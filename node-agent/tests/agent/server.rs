@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpu_dra_agent::{Event, LiveClaim};
+use gpu_dra_agent::{Event, LiveClaim, StepError, StepResult};
 use gpu_dra_crds::DraApi;
 use gpu_dra_v1::{Abilities, Counters, DeviceReport, Granted, Write};
 use k8s_openapi::api::resource::v1::{Device, ResourceClaim, ResourceSlice};
@@ -82,7 +82,7 @@ impl Node {
 
     pub fn show_claims(&mut self) {
         if self.v1.refuses_claims {
-            return self.observe(Event::WatchFailed("forbidden".into()));
+            return self.observe(Event::WatchFailed(StepError::Failed("forbidden".into())));
         }
         let claims = self.v1.claims.iter().map(|(uid, it)| (uid.clone(), Granted::of(it).unwrap()));
         self.observe(Event::Claims(claims.collect()));
@@ -92,9 +92,9 @@ impl Node {
         self.observe(Event::Slices(self.v1.slices.clone()));
     }
 
-    pub fn write_slices(&mut self, writes: Vec<Write>) -> Result<(), String> {
+    pub fn write_slices(&mut self, writes: Vec<Write>) -> StepResult {
         if self.v1.refuses_slices {
-            return Err("forbidden".into());
+            return Err(StepError::Failed("forbidden".into()));
         }
         for write in writes {
             let (name, mut slice) = match write {

@@ -1,6 +1,6 @@
 //! The agent behind the DRA API for `resource.k8s.io/v1`.
 
-use gpu_dra_agent::{Event, ExistingMig, GpuStep, Step};
+use gpu_dra_agent::{Event, ExistingMig, GpuStep, Step, StepError};
 use gpu_dra_crds::AllocatedClaim;
 use gpu_dra_nvml::{ErrorKind, EventKind};
 use gpu_dra_sharing::Settings;
@@ -444,7 +444,7 @@ fn a_server_that_drops_fields_is_not_told_them_again_and_again() {
 fn the_conditions_say_what_the_server_lacks_or_refuses() {
     let mut node = Node::v1();
     (node.v1.abilities.counters, node.v1.refuses_slices) = (Counters::Nowhere, true);
-    node.observe(Event::WatchFailed("it is away".into()));
+    node.observe(Event::WatchFailed(StepError::Failed("it is away".into())));
     node.run(10);
     assert_eq!(node.reason("Partitionable"), "FeatureGateOff");
     assert_eq!(node.reason("SlicesPublished"), "CannotPublish");

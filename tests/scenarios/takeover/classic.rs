@@ -192,12 +192,12 @@ impl Node {
 struct AlreadyPrepared;
 
 impl Driver for AlreadyPrepared {
-    async fn prepare(&self, claim: Claim) -> Result<Vec<Device>, String> {
+    async fn prepare(&self, claim: Claim) -> Result<Vec<Device>> {
         Ok(vec![format!("{CDI_KIND}={}", claim.uid).into()])
     }
 
-    async fn unprepare(&self, _: Claim) -> Result<(), String> {
-        Err("releasing is left to gpu-dra".into())
+    async fn unprepare(&self, _: Claim) -> Result<()> {
+        anyhow::bail!("releasing is left to gpu-dra")
     }
 }
 

@@ -84,7 +84,7 @@ async fn status_layout_and_the_dashboard_show_claims_and_plain_requests(
     world.mig_pod("typo", &["1g.5gb"]).await?;
 
     let (namespace, plain) = (world.namespace(), world.plain_claim_of("train").await?);
-    let picture = format!(
+    let expected = format!(
         "\
 a: ready
   GPU 0  NVIDIA A30  [a a|b b]
@@ -95,7 +95,7 @@ a: ready
     );
     let is_drawn = async || {
         let text = succeed(world, &["status"]).await?;
-        ensure!(text == picture, "{text}");
+        ensure!(text == expected, "{text}");
         Ok(())
     };
     world.until("status to show both claims", is_drawn).await?;

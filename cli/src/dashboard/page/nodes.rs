@@ -9,7 +9,7 @@ use super::{Text, fact_link, more, number};
 use crate::dashboard::map::{Cell, Look, Row};
 use crate::dashboard::search::{Keywords, Query, link};
 use crate::dashboard::snapshot::{Node, Snapshot};
-use crate::status::picture;
+use crate::status::text;
 
 const NODES_PER_PAGE: usize = 24;
 /// Far above any node's, so that a wrong report cannot flood the page.
@@ -141,14 +141,14 @@ fn details(rows: &[Row]) -> Markup {
                     tr {
                         th scope="row" { (index(row)) }
                         td { b { (Text(&gpu.product_name)) } }
-                        td { @if let Some(claim) = &gpu.claim { (Text(&picture::name(claim))) } }
+                        td { @if let Some(claim) = &gpu.claim { (Text(&text::name(claim))) } }
                         td.faint { (Text(&gpu.uuid)) }
                     }
-                    @for slice in gpu.slices.iter().take(picture::MAX_CELLS as usize) {
+                    @for slice in gpu.slices.iter().take(text::MAX_CELLS as usize) {
                         tr {
                             td {}
                             td { (Text(&slice.profile)) small { " from slice " (slice.placement.start) } }
-                            td { (Text(&picture::holder(slice))) }
+                            td { (Text(&text::holder(slice))) }
                             td.faint { (Text(slice.uuid.as_deref().unwrap_or_default())) }
                         }
                     }

@@ -1,12 +1,12 @@
 use gpu_dra_crds::{
     AllocatedClaim, Allocation, ClaimInfo, Failure, InstanceState, Placement, Unavailable,
 };
-use gpu_dra_layout::{Layouts, Plan, Step, Wait, export};
+use gpu_dra_layout::{Layouts, NodePlan, Step, Wait, export};
 use nvml_sim::models::{A30, A100_SXM4_40GB as A100, T4};
 
 use crate::rig::{Rig, claim_it, config, on_all, steps};
 
-fn message(plan: &Plan) -> String {
+fn message(plan: &NodePlan) -> String {
     plan.message(|uid| vec![format!("team/{uid}-pod")])
 }
 
@@ -16,14 +16,14 @@ fn disabled() -> Layouts {
 
 #[test]
 fn a_layout_leaves_the_largest_room_for_dynamic_slices() {
-    for (devices, picture) in [
+    for (devices, instances) in [
         ("3g.20gb: 1", "3g.20gb@4"),
         ("1g.5gb: 1", "1g.5gb@6"),
         ("1g.5gb: 1, 2g.10gb: 1", "2g.10gb@4 1g.5gb@6"),
     ] {
         let mut rig = Rig::of(&[A100]);
         assert!(rig.apply(&on_all(devices)).is_done());
-        assert_eq!(rig.picture(0), picture);
+        assert_eq!(rig.instances(0), instances);
     }
 }
 
@@ -55,7 +55,7 @@ fn instances_in_use_are_kept_or_stay_dynamic_where_they_fit() {
 
     assert!(rig.apply(&on_all("3g.20gb: 1, 1g.5gb: 1")).is_done());
 
-    assert_eq!(rig.picture(0), "3g.20gb@0 1g.5gb@4 1g.5gb@6");
+    assert_eq!(rig.instances(0), "3g.20gb@0 1g.5gb@4 1g.5gb@6");
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn a_gpu_waits_untouched_for_the_instance_in_its_way_while_the_others_change() {
     assert!(plan.gpus[1].is_done() && plan.gpus[1].reserved.is_empty());
     rig.release(0, "train");
     assert!(rig.apply(&seven).is_done());
-    assert_eq!(rig.picture(0), rig.picture(1));
+    assert_eq!(rig.instances(0), rig.instances(1));
 }
 
 #[test]
@@ -165,7 +165,7 @@ fn a_gpu_that_hides_its_profiles_is_switched_first_and_checked_then() {
 
 #[test]
 fn compute_instances_fill_one_instance_before_another_is_cut() {
-    for (devices, picture) in [
+    for (devices, instances) in [
         ("1c.3g.20gb: 3", "3g.20gb@4:1c1c1c"),
         ("1c.3g.20gb: 1, 2c.3g.20gb: 1, 3c.3g.20gb: 1", "3g.20gb@0:2c1c 3g.20gb@4"),
         ("1c.2g.10gb: 6", "2g.10gb@0:1c1c 2g.10gb@2:1c1c 2g.10gb@4:1c1c"),
@@ -173,7 +173,7 @@ fn compute_instances_fill_one_instance_before_another_is_cut() {
     ] {
         let mut rig = Rig::of(&[A100]);
         assert!(rig.apply(&on_all(devices)).is_done());
-        assert_eq!(rig.picture(0), picture);
+        assert_eq!(rig.instances(0), instances);
     }
 }
 
@@ -203,7 +203,7 @@ fn the_last_entry_that_names_a_gpu_decides_and_the_unnamed_are_left_alone() {
     ));
 
     assert_eq!(plan.gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>(), [0, 1]);
-    assert_eq!([rig.picture(0), rig.picture(2)], ["7g.40gb@0", "1g.5gb@0"]);
+    assert_eq!([rig.instances(0), rig.instances(2)], ["7g.40gb@0", "1g.5gb@0"]);
     assert!(!rig.gpu(1).mig_enabled);
 }
 

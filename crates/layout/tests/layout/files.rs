@@ -1,5 +1,4 @@
-use std::path::Path;
-
+use dev_cluster::{or_skip, shared};
 use gpu_dra_layout::Layouts;
 use nvml_sim::models::{self, A100_SXM4_40GB};
 
@@ -94,10 +93,7 @@ fn one_anchor_may_serve_many_configs_but_not_blow_up() {
 
 #[test]
 fn nvidia_s_own_files_are_read_unchanged() {
-    let compat = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/compat");
-    if !compat.is_dir() {
-        return eprintln!("skipped: {} is not there", compat.display());
-    }
+    let Some(compat) = or_skip(shared("compat")) else { return };
     let read = |name| Layouts::parse(std::fs::read_to_string(compat.join(name)).unwrap()).unwrap();
     let applied = |layouts: &Layouts, config, rig: &Rig| {
         let plan = layouts.plan(config, rig.node()).unwrap();

@@ -104,7 +104,7 @@ fn a_finished_layout_has_every_device_and_beyond_them_only_what_is_claimed() {
 fn a_change_cut_short_at_any_step_can_be_rolled_back() {
     for_random_changes(|mut rig, layouts, rng| {
         let plan = clear_the_way(&mut rig, layouts, rng);
-        let original = (rig.picture(0), rig.gpu(0).mig_enabled);
+        let original = (rig.instances(0), rig.gpu(0).mig_enabled);
         let before = BTreeMap::from([(plan.uuid, plan.before)]);
         for step in &plan.steps {
             rig.take(0, step);
@@ -112,7 +112,7 @@ fn a_change_cut_short_at_any_step_can_be_rolled_back() {
             while let Some(step) = restore(failed.node(), &before).gpus[0].next_step() {
                 failed.take(0, step);
             }
-            assert_eq!((failed.picture(0), failed.gpu(0).mig_enabled), original);
+            assert_eq!((failed.instances(0), failed.gpu(0).mig_enabled), original);
         }
     });
 }

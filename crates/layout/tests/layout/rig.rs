@@ -4,7 +4,7 @@ use gpu_dra_crds::{
     AllocatableGpu, AllocatableProfile, Engines, Instance, InstanceState, NodeAllocationStateSpec,
     NodeAllocationStateStatus, Placement, ReportedComputeInstance,
 };
-use gpu_dra_layout::{GpuPlan, Layouts, Node, Plan, Refusal, Step};
+use gpu_dra_layout::{GpuPlan, Layouts, Node, NodePlan, Refusal, Step};
 use nvml_sim::models::{self, Model};
 use planner_bench::fixtures::{Card, placements};
 
@@ -70,12 +70,12 @@ impl Rig {
         instances.retain(|it| it.claim_uid.as_deref() != Some(claim));
     }
 
-    pub fn plan(&self, layouts: &Layouts) -> Result<Plan, Refusal> {
+    pub fn plan(&self, layouts: &Layouts) -> Result<NodePlan, Refusal> {
         layouts.plan("wanted", self.node())
     }
 
     /// Takes every step that may be taken, and gives the plan that is left.
-    pub fn apply(&mut self, layouts: &Layouts) -> Plan {
+    pub fn apply(&mut self, layouts: &Layouts) -> NodePlan {
         let plan = self.plan(layouts).unwrap();
         for gpu in plan.gpus.iter().filter(|gpu| gpu.waits.is_empty()) {
             gpu.steps.iter().for_each(|step| self.take(gpu.index, step));
@@ -84,7 +84,7 @@ impl Rig {
     }
 
     /// Such as `3g.20gb@4`, lowest first.
-    pub fn picture(&mut self, index: u32) -> String {
+    pub fn instances(&mut self, index: u32) -> String {
         let instances = &mut self.gpu(index).instances;
         instances.sort_by_key(|it| it.placement);
         let draw = |it: &Instance| {

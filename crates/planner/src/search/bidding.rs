@@ -3,8 +3,8 @@
 //! The GPUs take turns to refill themselves with the dearest of their own items and of those that nobody serves.
 //! An item grows dearer for as long as it goes unserved, so the awkward ones end up placed first.
 
-use super::market::Market;
-use super::stations::Station;
+use super::bins::Bin;
+use super::heuristic::PricingHeuristic;
 use super::{Effort, Exhausted, Items};
 
 /// The most that an unserved item's price rises in one pass, as a multiple of its size.
@@ -15,26 +15,26 @@ const MEMORY: f64 = 0.98;
 const GOLDEN_RATIO: f64 = 1.618_033_988_749_895;
 
 pub(super) struct Bidding<'a> {
-    stations: &'a [Station],
+    bins: &'a [Bin],
     sizes: Vec<f64>,
     prices: Vec<f64>,
     /// The part of [`RISE`] that was last used.
     jitter: f64,
     /// For each item: how many nobody serves.
     unserved: Vec<u8>,
-    /// For each station: the items that it serves.
+    /// For each bin: the items that it serves.
     fillings: Vec<Vec<usize>>,
 }
 
 impl<'a> Bidding<'a> {
-    pub fn new(stations: &'a [Station], items: &Items) -> Self {
+    pub fn new(bins: &'a [Bin], items: &Items) -> Self {
         Self {
-            stations,
+            bins,
             sizes: items.sizes.clone(),
             prices: items.sizes.clone(),
             jitter: 0.0,
             unserved: items.left.clone(),
-            fillings: vec![Vec::new(); stations.len()],
+            fillings: vec![Vec::new(); bins.len()],
         }
     }
 
@@ -44,15 +44,15 @@ impl<'a> Bidding<'a> {
         passes: usize,
         effort: &mut Effort,
     ) -> Result<Option<Vec<(usize, usize)>>, Exhausted> {
-        let mut market = Market::default();
+        let mut heuristic = PricingHeuristic::default();
         for _ in 0..passes {
-            for (station, filling) in self.stations.iter().zip(&mut self.fillings) {
+            for (bin, filling) in self.bins.iter().zip(&mut self.fillings) {
                 filling.iter().for_each(|&item| self.unserved[item] += 1);
-                market.fill(station, &self.unserved, &self.prices, filling, effort)?;
+                heuristic.fill(bin, &self.unserved, &self.prices, filling, effort)?;
                 filling.iter().for_each(|&item| self.unserved[item] -= 1);
             }
             if self.unserved.iter().all(|&count| count == 0) {
-                let fillings = self.stations.iter().zip(&self.fillings);
+                let fillings = self.bins.iter().zip(&self.fillings);
                 let pairs =
                     fillings.flat_map(|(it, items)| items.iter().map(|&item| (it.gpu, item)));
                 return Ok(Some(pairs.collect()));

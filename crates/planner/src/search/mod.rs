@@ -8,19 +8,19 @@
 
 mod arrange;
 mod bidding;
-mod market;
+mod bins;
+mod heuristic;
 mod patterns;
 mod relaxation;
 mod simplex;
-mod stations;
 
 use std::cmp::Reverse;
 
 use self::bidding::Bidding;
-use self::market::Market;
+use self::bins::{Bin, Role};
+use self::heuristic::PricingHeuristic;
 use self::patterns::Pattern;
 use self::relaxation::{Relaxed, Share};
-use self::stations::{Role, Station};
 use crate::layout::Layout;
 use crate::node::{Cut, Draft, Node};
 use crate::pricing::Pricing;
@@ -62,8 +62,8 @@ pub(crate) fn place(
     let sizes = (0..node.hosts.len())
         .map(|need| node.bulk(need).0)
         .chain(node.admitted.iter().map(|_| largest_gpu));
-    let mut search = Search {
-        stations: &stations::stations(node, effort)?,
+    let mut search = ExactSearch {
+        bins: &bins::bins(node, effort)?,
         items: Items { left, sizes: sizes.map(f64::from).collect(), slices: node.hosts.len() },
         served: Vec::new(),
         failed: Map::default(),
@@ -84,8 +84,8 @@ struct Items {
     slices: usize,
 }
 
-struct Search<'a> {
-    stations: &'a [Station],
+struct ExactSearch<'a> {
+    bins: &'a [Bin],
     items: Items,
     /// Pairs of a GPU and an item, one for each slice or whole GPU given so far.
     served: Vec<(usize, usize)>,
@@ -95,18 +95,18 @@ struct Search<'a> {
     effort: &'a mut Effort,
 }
 
-/// One pattern on one station, while its instances are being dealt out to items.
+/// One pattern on one bin, while its instances are being dealt out to items.
 struct Deal<'a> {
-    station: usize,
-    market: &'a Market,
+    bin: usize,
+    heuristic: &'a PricingHeuristic,
     pattern: &'a Pattern,
 }
 
-impl Search<'_> {
+impl ExactSearch<'_> {
     /// Pairs of a GPU and an item. The cheaper ways to an answer come first.
     fn run(&mut self, bids: &mut Effort) -> Result<Option<Vec<(usize, usize)>>, Exhausted> {
         let items = self.items.left.len();
-        let mut bidding = Bidding::new(self.stations, &self.items);
+        let mut bidding = Bidding::new(self.bins, &self.items);
         if let Ok(Some(served)) = bidding.run(FIRST_PASSES * items, bids) {
             return Ok(Some(served));
         }
@@ -117,19 +117,19 @@ impl Search<'_> {
         Ok(self.solve(0, Some(&shares))?.then(|| std::mem::take(&mut self.served)))
     }
 
-    /// Whether the stations from this one on can serve all that is left. `known` is the state's relaxation.
-    fn solve(&mut self, station: usize, known: Option<&[Share]>) -> Result<bool, Exhausted> {
+    /// Whether the bins from this one on can serve all that is left. `known` is the state's relaxation.
+    fn solve(&mut self, bin: usize, known: Option<&[Share]>) -> Result<bool, Exhausted> {
         if self.items.left.iter().all(|&count| count == 0) {
             return Ok(true);
         }
         self.effort.spend(self.items.left.len())?;
-        let state = (station, self.items.left.clone());
-        if station == self.stations.len() || self.failed.contains_key(&state) {
+        let state = (bin, self.items.left.clone());
+        if bin == self.bins.len() || self.failed.contains_key(&state) {
             return Ok(false);
         }
-        let fresh = if known.is_none() { self.relax(station)? } else { None };
+        let fresh = if known.is_none() { self.relax(bin)? } else { None };
         if let Some(shares) = known.or(fresh.as_deref())
-            && (self.follow(station, shares)? || self.try_every_filling(station)?)
+            && (self.follow(bin, shares)? || self.try_every_filling(bin)?)
         {
             return Ok(true);
         }
@@ -138,12 +138,12 @@ impl Search<'_> {
     }
 
     /// The relaxation of this state, unless the state is refuted.
-    fn relax(&mut self, station: usize) -> Result<Option<Vec<Share>>, Exhausted> {
-        let stations = &self.stations[station..];
+    fn relax(&mut self, bin: usize) -> Result<Option<Vec<Share>>, Exhausted> {
+        let bins = &self.bins[bin..];
         for position in 0..self.refutations.len() {
             if relaxation::refutes(
                 &self.refutations[position],
-                stations,
+                bins,
                 &self.items.left,
                 self.effort,
             )? {
@@ -151,7 +151,7 @@ impl Search<'_> {
                 return Ok(None);
             }
         }
-        Ok(match relaxation::solve(stations, &self.items, self.effort)? {
+        Ok(match relaxation::solve(bins, &self.items, self.effort)? {
             Relaxed::Shares(shares) => Some(shares),
             Relaxed::Refuted(prices) => {
                 self.refutations.insert(0, prices);
@@ -161,9 +161,9 @@ impl Search<'_> {
         })
     }
 
-    /// Tries the fillings that the relaxation gives this station.
-    fn follow(&mut self, station: usize, shares: &[Share]) -> Result<bool, Exhausted> {
-        let gpu = self.stations[station].gpu;
+    /// Tries the fillings that the relaxation gives this bin.
+    fn follow(&mut self, bin: usize, shares: &[Share]) -> Result<bool, Exhausted> {
+        let gpu = self.bins[bin].gpu;
         for share in shares.iter().filter(|share| share.gpu == gpu) {
             if share
                 .items
@@ -172,30 +172,28 @@ impl Search<'_> {
             {
                 continue;
             }
-            // Giving a station the filling that it already has in full changes nothing for the others.
+            // Giving a bin the filling that it already has in full changes nothing for the others.
             let known = share.is_whole().then_some(shares);
-            if self.with(station, &share.items, |search| search.solve(station + 1, known))? {
+            if self.with(bin, &share.items, |search| search.solve(bin + 1, known))? {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    fn try_every_filling(&mut self, station: usize) -> Result<bool, Exhausted> {
-        let stations = self.stations;
-        let roles: Vec<&Role> = stations[station].open_roles(&self.items.left).collect();
+    fn try_every_filling(&mut self, bin: usize) -> Result<bool, Exhausted> {
+        let bins = self.bins;
+        let roles: Vec<&Role> = bins[bin].open_roles(&self.items.left).collect();
         for role in roles {
-            let mut market = Market::default();
-            market.open(role, &self.items.left, &self.items.sizes, self.effort)?;
+            let mut heuristic = PricingHeuristic::default();
+            heuristic.open(role, &self.items.left, &self.items.sizes, self.effort)?;
             self.effort.spend(role.patterns.all.len())?;
             let mut patterns: Vec<&Pattern> =
-                role.patterns.all.iter().filter(|p| market.is_maximal(p)).collect();
-            patterns.sort_by(|a, b| market.earnings(b).total_cmp(&market.earnings(a)));
+                role.patterns.all.iter().filter(|p| heuristic.is_maximal(p)).collect();
+            patterns.sort_by(|a, b| heuristic.earnings(b).total_cmp(&heuristic.earnings(a)));
             for pattern in patterns {
-                let deal = Deal { station, market: &market, pattern };
-                if self
-                    .with(station, role.whole.as_slice(), |search| search.deal(&deal, 0, 0, 0))?
-                {
+                let deal = Deal { bin, heuristic: &heuristic, pattern };
+                if self.with(bin, role.whole.as_slice(), |search| search.deal(&deal, 0, 0, 0))? {
                     return Ok(true);
                 }
             }
@@ -212,8 +210,8 @@ impl Search<'_> {
         from: usize,
     ) -> Result<bool, Exhausted> {
         self.effort.spend(1)?;
-        let Some(queue) = deal.market.queues.get(column) else {
-            return self.solve(deal.station + 1, None);
+        let Some(queue) = deal.heuristic.queues.get(column) else {
+            return self.solve(deal.bin + 1, None);
         };
         let slots = usize::from(deal.pattern.counts[queue.shape]);
         if slot == slots {
@@ -223,8 +221,7 @@ impl Search<'_> {
             let item = queue.items[position];
             let is_repeat = position > from && queue.items[position - 1] == item;
             if !is_repeat
-                && self
-                    .with(deal.station, &[item], |s| s.deal(deal, column, slot + 1, position + 1))?
+                && self.with(deal.bin, &[item], |s| s.deal(deal, column, slot + 1, position + 1))?
             {
                 return Ok(true);
             }
@@ -235,7 +232,7 @@ impl Search<'_> {
     /// Serves those of the items that are still wanted, and takes that back unless the rest succeeds.
     fn with(
         &mut self,
-        station: usize,
+        bin: usize,
         items: &[usize],
         rest: impl FnOnce(&mut Self) -> Result<bool, Exhausted>,
     ) -> Result<bool, Exhausted> {
@@ -243,7 +240,7 @@ impl Search<'_> {
         for &item in items {
             if self.items.left[item] > 0 {
                 self.items.left[item] -= 1;
-                self.served.push((self.stations[station].gpu, item));
+                self.served.push((self.bins[bin].gpu, item));
             }
         }
         let found = rest(self)?;

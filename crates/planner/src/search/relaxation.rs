@@ -4,14 +4,14 @@
 //! filled in its most profitable way. The proof is checked apart from the simplex method, so rounding in there can
 //! slow the search down but never change its answer.
 
-use super::market::Market;
+use super::bins::Bin;
+use super::heuristic::PricingHeuristic;
 use super::simplex::{Simplex, TOLERANCE};
-use super::stations::Station;
 use super::{Effort, Exhausted, Items};
 
 /// A proof has to hold by this much, which is far above any rounding in checking it.
 const MARGIN: f64 = 1e-6;
-/// Passes over the stations, after which the simplex method is taken to be going in circles.
+/// Passes over the bins, after which the simplex method is taken to be going in circles.
 const MAX_PASSES: usize = 200;
 
 pub(super) enum Relaxed {
@@ -34,48 +34,47 @@ impl Share {
     }
 }
 
-/// Whether these prices prove that the stations cannot serve what is left.
+/// Whether these prices prove that the bins cannot serve what is left.
 pub(super) fn refutes(
     prices: &[f64],
-    stations: &[Station],
+    bins: &[Bin],
     left: &[u8],
     effort: &mut Effort,
 ) -> Result<bool, Exhausted> {
     let mut to_earn: f64 =
         prices.iter().zip(left).map(|(price, &count)| price * f64::from(count)).sum();
-    let (mut market, mut served) = (Market::default(), Vec::new());
-    for station in stations {
-        to_earn -= market.fill(station, left, prices, &mut served, effort)?;
+    let (mut heuristic, mut served) = (PricingHeuristic::default(), Vec::new());
+    for bin in bins {
+        to_earn -= heuristic.fill(bin, left, prices, &mut served, effort)?;
     }
     Ok(to_earn > MARGIN)
 }
 
-/// Minimizes the size of what goes unserved. There is a row for each item and each station, and fillings become
+/// Minimizes the size of what goes unserved. There is a row for each item and each bin, and fillings become
 /// columns as they turn profitable.
 pub(super) fn solve(
-    stations: &[Station],
+    bins: &[Bin],
     items: &Items,
     effort: &mut Effort,
 ) -> Result<Relaxed, Exhausted> {
     let Items { left, sizes, slices } = items;
     let amounts =
-        left.iter().map(|&count| f64::from(count)).chain(stations.iter().map(|_| 1.0)).collect();
-    let slack_costs: Vec<f64> = sizes.iter().copied().chain(stations.iter().map(|_| 0.0)).collect();
+        left.iter().map(|&count| f64::from(count)).chain(bins.iter().map(|_| 1.0)).collect();
+    let slack_costs: Vec<f64> = sizes.iter().copied().chain(bins.iter().map(|_| 0.0)).collect();
     effort.spend(slack_costs.len().pow(2) / 16)?;
     let mut simplex = Simplex::new(amounts, &slack_costs);
-    let (mut market, mut served) = (Market::default(), Vec::new());
+    let (mut heuristic, mut served) = (PricingHeuristic::default(), Vec::new());
 
     for _ in 0..MAX_PASSES {
         let mut improved = false;
-        for (position, station) in stations.iter().enumerate() {
+        for (position, bin) in bins.iter().enumerate() {
             if simplex.objective() < MARGIN {
                 break;
             }
-            market.fill(station, left, &simplex.prices, &mut served, effort)?;
+            heuristic.fill(bin, left, &simplex.prices, &mut served, effort)?;
             let column =
                 served.iter().copied().chain([left.len() + position]).map(|row| (row, 1.0));
-            improved |=
-                simplex.offer(column, 0.0, || Some((station.gpu, served.clone())), effort)?;
+            improved |= simplex.offer(column, 0.0, || Some((bin.gpu, served.clone())), effort)?;
             for (row, &cost) in slack_costs.iter().enumerate() {
                 if simplex.prices[row] > cost + TOLERANCE {
                     improved |= simplex.offer([(row, 1.0)].into_iter(), cost, || None, effort)?;
@@ -91,7 +90,7 @@ pub(super) fn solve(
     }
 
     let prices = &simplex.prices[..left.len()];
-    if simplex.objective() >= MARGIN && refutes(prices, stations, left, effort)? {
+    if simplex.objective() >= MARGIN && refutes(prices, bins, left, effort)? {
         return Ok(Relaxed::Refuted(prices.to_vec()));
     }
     let used = simplex.solution().filter(|&(_, part)| part > MARGIN);

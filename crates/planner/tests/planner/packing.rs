@@ -69,8 +69,9 @@ fn room_is_kept_for_the_profile_that_is_asked_for() {
 #[test]
 fn spreading_takes_every_node_and_then_every_gpu_before_it_shares_one() {
     let mut nodes = [mig_gpus(2, A100_PCIE_80GB), mig_gpus(2, A100_PCIE_80GB)];
-    let spots = [(); 5].map(|()| allocate(Policy::Spread, &mut nodes, slice("1g.10gb")).unwrap());
-    assert_eq!(spots, [(0, 0), (1, 0), (0, 1), (1, 1), (0, 0)]);
+    let assignments =
+        [(); 5].map(|()| allocate(Policy::Spread, &mut nodes, slice("1g.10gb")).unwrap());
+    assert_eq!(assignments, [(0, 0), (1, 0), (0, 1), (1, 1), (0, 0)]);
 }
 
 #[test]

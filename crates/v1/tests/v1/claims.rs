@@ -104,7 +104,7 @@ fn no_setting_is_ignored() {
         (gpu(json!({"strategy": "MPS", "timeSlicingConfig": {}})), "needs strategy TimeSlicing"),
         (parameters("MigDeviceConfig", json!({"timeSlicingConfig": {}})), "has no time slice"),
     ] {
-        let error = Config::parse(&parameters).unwrap_err();
+        let error = Config::parse(&parameters).unwrap_err().to_string();
         assert!(error.contains(text), "{parameters}: {error}");
     }
 }

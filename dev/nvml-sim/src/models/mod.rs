@@ -250,8 +250,9 @@ mod tests {
 
     #[test]
     fn every_model_agrees_with_the_reference_listings_when_they_are_there() {
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../shared/reference/gpus.json");
-        let Ok(text) = std::fs::read_to_string(path) else { return };
+        let path = dev_cluster::shared("reference/gpus.json");
+        let Some(path) = dev_cluster::or_skip(path) else { return };
+        let text = std::fs::read_to_string(path).unwrap();
         let reference: serde_json::Map<String, Value> = serde_json::from_str(&text).unwrap();
         assert_eq!(reference.len(), ALL.len());
         for (key, expected) in &reference {

@@ -8,8 +8,7 @@ use gpu_dra_crds::Failure;
 use gpu_dra_v1::names::gpu_of;
 use gpu_dra_v1::{Granted, Watched};
 
-use crate::agent::readiness::NotReady;
-use crate::obstacle::Obstacle;
+use crate::claim_error::{ClaimError, NotReady};
 use crate::{Agent, Device, Scan, is_plain_uid};
 
 /// Sets this spec apart from the one for the devices that the same claim takes.
@@ -44,15 +43,13 @@ impl Agent {
         if granted.watched.is_empty() || self.specs.has(&id, &self.watched_devices(granted)?) {
             return Ok(());
         }
-        Err(self
-            .specs
-            .error(&id)
-            .map_or(NotReady::Soon, |it| Obstacle::Unwritable(it.into()).into()))
+        let error = self.specs.error(&id);
+        Err(error.map_or(NotReady::Soon, |it| ClaimError::CannotWrite(it.into()).into()))
     }
 
     fn watched_devices(&self, granted: &Granted) -> Result<Vec<Device>, NotReady> {
         if let Some(Err(Failure { message, .. })) = &self.driver.outcome {
-            return Err(Obstacle::NoDriver(message.clone()).into());
+            return Err(ClaimError::NoDriver(message.clone()).into());
         }
         let status =
             self.report.previous.as_ref().filter(|_| self.is_surveyed()).ok_or(NotReady::Soon)?;
@@ -62,7 +59,7 @@ impl Agent {
             let is_meant =
                 |scan: &&Scan| *is_every_gpu || named.is_some_and(|it| it.uuid == scan.info.uuid);
             let mut scans = self.scans().filter(is_meant).peekable();
-            scans.peek().ok_or_else(|| Obstacle::GpuMissing(name.clone()))?;
+            scans.peek().ok_or_else(|| ClaimError::GpuMissing(name.clone()))?;
             devices.extend(scans.map(|scan| Device {
                 gpu_minor: scan.info.minor,
                 name: Some(name.clone()),

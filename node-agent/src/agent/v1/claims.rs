@@ -4,11 +4,11 @@ use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 use gpu_dra_crds::{AllocatedClaim, Allocation, Failure, NodeAllocationStateStatus};
-use gpu_dra_v1::{Catalog, DeviceReport, Granted};
+use gpu_dra_v1::{Catalog, DeviceReport, Granted, Refusal};
 
 use crate::agent::{Retry, Turn};
 use crate::checkpoint::same_hardware;
-use crate::{Agent, LiveClaim, Now, Step};
+use crate::{Agent, LiveClaim, Now, Step, StepError, StepResult};
 
 #[derive(Clone, Debug, Default)]
 pub(in crate::agent) struct Claims {
@@ -33,7 +33,7 @@ impl Claims {
         self.granted = Some(granted);
     }
 
-    pub fn reported(&mut self, uid: &str, result: Result<(), String>, now: Now) {
+    pub fn reported(&mut self, uid: &str, result: StepResult, now: Now) {
         let Some(reporting) = self.reporting.get_mut(uid) else { return };
         reporting.is_writing = false;
         match result {
@@ -69,7 +69,7 @@ impl Agent {
                     let entry = AllocatedClaim { claim_info, allocation, claim_version: None };
                     ledger.insert(uid.clone(), entry);
                 }
-                Err(it) if it.reason == Granted::UNKNOWN_DEVICE && !self.report.is_composed => {}
+                Err(it) if is_unknown_device(&it) && !self.report.is_composed => {}
                 Err(failure) => drop(refused.insert(uid.clone(), failure)),
             }
         }
@@ -82,11 +82,11 @@ impl Agent {
     }
 
     /// Puts a live read in the terms of classic DRA.
-    pub(in crate::agent) fn resolve_read(&self, live: LiveClaim) -> Result<LiveClaim, String> {
+    pub(in crate::agent) fn resolve_read(&self, live: LiveClaim) -> StepResult<LiveClaim> {
         let LiveClaim::Granted(granted) = live else { return Ok(live) };
         match self.resolver()(&granted) {
             Ok(allocation) => Ok(LiveClaim::Here(Some(allocation))),
-            Err(failure) if failure.reason == Granted::UNKNOWN_DEVICE => Err(failure.message),
+            Err(failure) if is_unknown_device(&failure) => Err(StepError::Failed(failure.message)),
             Err(failure) => Ok(LiveClaim::Refused(failure.message)),
         }
     }
@@ -105,6 +105,10 @@ impl Agent {
             }
         }
     }
+}
+
+fn is_unknown_device(failure: &Failure) -> bool {
+    failure.reason == Refusal::UnknownDevice.as_ref()
 }
 
 /// `None` while the devices are being made.

@@ -8,9 +8,8 @@ use gpu_dra_v1::names::pool_name;
 use gpu_dra_v1::{Abilities, Counters, Offer, Write, emptied_former_pool, slices, writes};
 use k8s_openapi::api::resource::v1::ResourceSlice;
 
-use crate::agent::gpus::failure;
 use crate::agent::{Retry, Turn};
-use crate::{Agent, Now, Step};
+use crate::{Agent, Now, Reason, Step, StepError, StepResult};
 
 /// How long the watch may take to show our own writes.
 const ECHO_TIMEOUT: Duration = Duration::from_secs(3);
@@ -27,7 +26,7 @@ pub(in crate::agent) struct Pool {
     is_in_doubt: bool,
     watch_error: Option<String>,
     seen: Option<Vec<ResourceSlice>>,
-    plan: Option<Plan>,
+    plan: Option<Publication>,
     is_busy: bool,
     /// What was written and has not been shown by the watch yet.
     awaited: Option<Vec<ResourceSlice>>,
@@ -37,7 +36,7 @@ pub(in crate::agent) struct Pool {
 }
 
 #[derive(Clone, Debug)]
-struct Plan {
+struct Publication {
     offer: Offer,
     wanted: Vec<ResourceSlice>,
     writes: Vec<Write>,
@@ -51,11 +50,11 @@ impl Pool {
         (self.seen, self.plan) = (Some(slices), None);
     }
 
-    pub fn watch_failed(&mut self, error: String) {
-        (self.is_in_doubt, self.watch_error) = (true, Some(error));
+    pub fn watch_failed(&mut self, error: StepError) {
+        (self.is_in_doubt, self.watch_error) = (true, Some(error.to_string()));
     }
 
-    pub fn probed(&mut self, result: Result<Abilities, String>, now: Now) {
+    pub fn probed(&mut self, result: StepResult<Abilities>, now: Now) {
         self.is_busy = false;
         match result {
             Ok(abilities) => (self.abilities, self.plan) = (Some(abilities), None),
@@ -63,7 +62,7 @@ impl Pool {
         }
     }
 
-    pub fn written(&mut self, result: Result<(), String>, now: Now) {
+    pub fn written(&mut self, result: StepResult, now: Now) {
         (self.is_busy, self.written_at) = (false, now.elapsed);
         if let Err(error) = result {
             self.failed(error, now);
@@ -85,7 +84,8 @@ impl Pool {
             and MIG instances that exist are offered; turn on the feature gate \
             DRAPartitionableDevices in the API server and the scheduler, or cut instances with a \
             layout";
-        (self.abilities?.counters == Counters::Nowhere).then(|| failure("FeatureGateOff", message))
+        (self.abilities?.counters == Counters::Nowhere)
+            .then(|| Reason::FeatureGateOff.because(message))
     }
 }
 
@@ -134,7 +134,7 @@ impl Agent {
              policies. The agent keeps trying",
             unlisted.or(self.pool.retry.lasting())?
         );
-        Some(failure("CannotPublish", message))
+        Some(Reason::CannotPublish.because(message))
     }
 
     fn plan_pool(&mut self) {
@@ -149,7 +149,7 @@ impl Agent {
             claims.flat_map(|claim| claim.held_devices()).map(String::from).collect()
         };
         let (allocated, uncounted, lingering) = (held(true), held(false), self.lingering());
-        let is_current = |Plan { offer, .. }: &Plan| {
+        let is_current = |Publication { offer, .. }: &Publication| {
             (&offer.status, &offer.allocated, &offer.uncounted, &offer.lingering)
                 == (status, &allocated, &uncounted, &lingering)
         };
@@ -158,7 +158,8 @@ impl Agent {
             let emptied = emptied_former_pool(node, seen);
             let is_rename = emptied.is_none() && seen.iter().any(|it| it.spec.pool.name == *node);
             let wanted = emptied.unwrap_or_else(|| slices(node, &offer, abilities, seen));
-            self.pool.plan = Some(Plan { writes: writes(&wanted, seen), offer, wanted, is_rename });
+            self.pool.plan =
+                Some(Publication { writes: writes(&wanted, seen), offer, wanted, is_rename });
         }
     }
 

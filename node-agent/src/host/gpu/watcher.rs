@@ -1,11 +1,12 @@
 //! Waits for one GPU's faults.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use gpu_dra_nvml::{Error, EventKind, Gpu, Result};
+use parking_lot::Mutex;
 
 /// How soon a watcher notices that it is to stop.
 const EVENT_WAIT: Duration = Duration::from_secs(1);
@@ -35,7 +36,7 @@ impl Watcher {
         let thread = std::thread::spawn(move || {
             while !watch.is_stopped.load(SeqCst) {
                 let event = events.wait(EVENT_WAIT);
-                *watch.failure.lock().unwrap_or_else(PoisonError::into_inner) = event.err();
+                *watch.failure.lock() = event.err();
                 match event {
                     Ok(Some(event)) => report(&uuid, event.kind),
                     Ok(None) => {}
@@ -54,7 +55,7 @@ impl Watcher {
     }
 
     pub fn failure(&self) -> Option<Error> {
-        *self.shared.failure.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.shared.failure.lock()
     }
 }
 

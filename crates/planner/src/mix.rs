@@ -9,12 +9,12 @@ const WINDOW: u32 = 512;
 
 /// Halving drops what was seen once, so made-up names cannot make this grow past the window.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Demand {
+pub(crate) struct ProfileMix {
     counts: BTreeMap<SliceSize, u32>,
     total: u32,
 }
 
-impl Demand {
+impl ProfileMix {
     pub fn note(&mut self, requests: &[Request]) {
         for request in requests {
             let Want::Slice { size, parent: None, .. } = &request.want else { continue };

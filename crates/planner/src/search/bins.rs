@@ -1,4 +1,4 @@
-//! The GPUs of a node as the search sees them.
+//! The GPUs of a node as the bins that the search packs.
 
 use std::cmp::Reverse;
 use std::rc::Rc;
@@ -9,7 +9,7 @@ use crate::layout::Layout;
 use crate::node::{Host, Node};
 
 /// A GPU and the roles it can play. Its last role has no parent, and so includes serving nothing.
-pub(super) struct Station {
+pub(super) struct Bin {
     pub gpu: usize,
     pub roles: Vec<Role>,
 }
@@ -29,7 +29,7 @@ pub(super) struct Column {
     pub most: u8,
 }
 
-impl Station {
+impl Bin {
     pub fn open_roles(&self, left: &[u8]) -> impl Iterator<Item = &Role> {
         self.roles.iter().filter(|role| role.whole.is_none_or(|item| left[item] > 0))
     }
@@ -42,9 +42,9 @@ impl Role {
 }
 
 /// The GPUs that can serve anything: the fullest first, then the least capable.
-pub(super) fn stations(node: &Node, effort: &mut Effort) -> Result<Vec<Station>, Exhausted> {
+pub(super) fn bins(node: &Node, effort: &mut Effort) -> Result<Vec<Bin>, Exhausted> {
     let mut known: Vec<(usize, Counts, Rc<Patterns>)> = Vec::new();
-    let mut stations = Vec::new();
+    let mut bins = Vec::new();
     for (index, gpu) in node.gpus.iter().enumerate() {
         let wholes = (0..node.admitted.len()).filter(|&need| node.admitted[need].contains(&index));
         let mut roles = Vec::new();
@@ -72,26 +72,18 @@ pub(super) fn stations(node: &Node, effort: &mut Effort) -> Result<Vec<Station>,
                 continue;
             }
             for column in &mut columns {
-                column.most = patterns
-                    .maximal()
-                    .iter()
-                    .map(|pattern| pattern.counts[column.shape])
-                    .max()
-                    .unwrap_or(0);
+                let counts = patterns.maximal().iter().map(|pattern| pattern.counts[column.shape]);
+                column.most = counts.max().unwrap_or(0);
             }
-            roles.push(Role {
-                whole: parent.map(|need| node.hosts.len() + need),
-                columns,
-                patterns,
-            });
+            let whole = parent.map(|need| node.hosts.len() + need);
+            roles.push(Role { whole, columns, patterns });
         }
         if roles.iter().any(|role| role.items().next().is_some()) {
-            stations.push(Station { gpu: index, roles });
+            bins.push(Bin { gpu: index, roles });
         }
     }
-    stations
-        .sort_by_key(|station| (Reverse(node.gpus[station.gpu].load), node.gpus[station.gpu].rank));
-    Ok(stations)
+    bins.sort_by_key(|bin| (Reverse(node.gpus[bin.gpu].load), node.gpus[bin.gpu].rank));
+    Ok(bins)
 }
 
 /// What a GPU could serve of the slices with this parent, how many there are of each shape, and whether that is all.

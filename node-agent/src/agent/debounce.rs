@@ -1,29 +1,29 @@
-//! Leaves the NodeAllocationState to the controller while claims pour in.
+//! Debounces status writes while new claims arrive in a burst.
 //!
 //! A status write makes the ledger write in flight conflict, and a pod whose allocation is late
 //! costs the scheduler another, longer backoff. So a status that tells only what the ledger says
-//! already waits for a lull.
+//! already waits for the burst to end.
 
 use std::time::Duration;
 
 use gpu_dra_crds::{AllocatableDevice, AllocatableGpu, InstanceState, NodeAllocationStateStatus};
 
-/// A rush begins with two new sets of claims less than this apart, and ends this long after the last.
-const LULL: Duration = Duration::from_secs(1);
+/// A burst begins with two new sets of claims less than this apart, and ends this long after the last.
+const QUIET_PERIOD: Duration = Duration::from_secs(1);
 const LONGEST_HOLD: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Rush {
+pub(super) struct Debounce {
     last_arrival: Option<Duration>,
     ends: Duration,
     /// Since when a status has been held back.
     holding_since: Option<Duration>,
 }
 
-impl Rush {
+impl Debounce {
     pub fn claims_arrived(&mut self, now: Duration) {
-        if self.last_arrival.replace(now).is_some_and(|last| now < last + LULL) {
-            self.ends = now + LULL;
+        if self.last_arrival.replace(now).is_some_and(|last| now < last + QUIET_PERIOD) {
+            self.ends = now + QUIET_PERIOD;
         }
     }
 
@@ -72,16 +72,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_endless_rush_holds_a_status_for_five_seconds_and_not_again_after_a_conflict() {
-        let (mut rush, status) = (Rush::default(), NodeAllocationStateStatus::default());
+    fn an_endless_burst_holds_a_status_for_five_seconds_and_not_again_after_a_conflict() {
+        let (mut debounce, status) = (Debounce::default(), NodeAllocationStateStatus::default());
         let mut tried_at = Vec::new();
         for millis in (0..15_000).step_by(500) {
             let now = Duration::from_millis(millis);
-            rush.claims_arrived(now);
-            if !rush.holds(&status, &status, now) {
+            debounce.claims_arrived(now);
+            if !debounce.holds(&status, &status, now) {
                 tried_at.push(millis);
                 if millis != 5500 {
-                    rush.status_is_published();
+                    debounce.status_is_published();
                 }
             }
         }

@@ -47,43 +47,23 @@ impl Pen {
         let mut lines = vec![format!("{}: {readiness}", plain(&node.name))];
         let width = node.gpus.iter().map(|gpu| title(gpu).chars().count()).max().unwrap_or(0);
         for gpu in &node.gpus {
-            lines.push(format!(
-                "  {:width$}  {}{}",
-                title(gpu),
-                self.row(gpu),
-                self.detail(Some(&gpu.uuid))
-            ));
+            let (row, uuid) = (self.row(gpu), self.detail(Some(&gpu.uuid)));
+            lines.push(format!("  {:width$}  {row}{uuid}", title(gpu)));
             if let Some(fault) = &gpu.unavailable {
-                lines.push(format!(
-                    "    {}",
-                    self.0.paint(
-                        RED,
-                        &format!("unavailable: {}", cause(&fault.reason, &fault.message))
-                    )
-                ));
+                let fault = format!("unavailable: {}", cause(&fault.reason, &fault.message));
+                lines.push(format!("    {}", self.0.paint(RED, &fault)));
             }
-            let width = gpu
-                .slices
-                .iter()
-                .map(|slice| plain(&slice.profile).chars().count())
-                .max()
-                .unwrap_or(0);
+            let widths = gpu.slices.iter().map(|slice| plain(&slice.profile).chars().count());
+            let width = widths.max().unwrap_or(0);
             for (number, slice) in gpu.slices.iter().enumerate() {
-                lines.push(format!(
-                    "    {}  {:width$}  {}{}",
-                    self.mark(number),
-                    plain(&slice.profile),
-                    holder(slice),
-                    self.detail(slice.uuid.as_deref())
-                ));
-                lines.extend(slice.compute_instances.iter().map(|part| {
+                let (mark, profile) = (self.mark(number), plain(&slice.profile));
+                let uuid = self.detail(slice.uuid.as_deref());
+                lines.push(format!("    {mark}  {profile:width$}  {}{uuid}", holder(slice)));
+                for part in &slice.compute_instances {
                     let holder = part.claim.as_ref().map_or("unclaimed".into(), name);
-                    format!(
-                        "         {}  {holder}{}",
-                        plain(&part.profile),
-                        self.detail(part.uuid.as_deref())
-                    )
-                }));
+                    let uuid = self.detail(part.uuid.as_deref());
+                    lines.push(format!("         {}  {holder}{uuid}", plain(&part.profile)));
+                }
             }
             if !gpu.reserved.is_empty() {
                 lines.push(format!("    -  {RESERVED}"));
@@ -95,14 +75,11 @@ impl Pen {
     fn row(self, gpu: &Gpu) -> String {
         let held = gpu.claim.as_ref().map(|claim| format!("held whole by {}", name(claim)));
         if gpu.memory_slices == 0 {
-            return held.unwrap_or_else(|| {
-                if gpu.unavailable.is_some() { "unused" } else { "free" }.into()
-            });
+            return held
+                .unwrap_or(if gpu.unavailable.is_some() { "unused" } else { "free" }.into());
         }
         let at = |start| {
-            gpu.slices
-                .iter()
-                .position(|slice| slice.placement.overlaps(Placement { start, size: 1 }))
+            gpu.slices.iter().position(|it| it.placement.overlaps(Placement { start, size: 1 }))
         };
         let cells: Vec<_> = (0..gpu.memory_slices.min(MAX_CELLS)).map(at).collect();
         let mut row = String::from("[");
@@ -138,12 +115,8 @@ pub fn holder(slice: &Slice) -> String {
         State::Made(InstanceState::Reclaimable) => return idle("reclaimable"),
         State::Made(InstanceState::Withheld) => return idle("withheld"),
     };
-    let parts = [
-        slice.claim.as_ref().map(name),
-        state.map(String::from),
-        slice.message.as_deref().map(plain),
-    ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    let (claim, message) = (slice.claim.as_ref().map(name), slice.message.as_deref().map(plain));
+    [claim, state.map(String::from), message].into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 pub fn name(claim: &ClaimInfo) -> String {

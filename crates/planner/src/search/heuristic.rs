@@ -1,12 +1,12 @@
 //! The most profitable way to fill one GPU, given a price for each item.
 
+use super::bins::{Bin, Role};
 use super::patterns::Pattern;
-use super::stations::{Role, Station};
 use super::{Effort, Exhausted};
 
 /// For each column of a role, the unplaced slices that it could serve.
 #[derive(Default)]
-pub(super) struct Market {
+pub(super) struct PricingHeuristic {
     pub queues: Vec<Queue>,
 }
 
@@ -19,7 +19,7 @@ pub(super) struct Queue {
     sums: Vec<f64>,
 }
 
-impl Market {
+impl PricingHeuristic {
     pub fn open(
         &mut self,
         role: &Role,
@@ -65,10 +65,10 @@ impl Market {
         })
     }
 
-    /// The most that a station can earn. `items` becomes what it then serves.
+    /// The most that a bin can earn. `items` becomes what it then serves.
     pub fn fill(
         &mut self,
-        station: &Station,
+        bin: &Bin,
         left: &[u8],
         prices: &[f64],
         items: &mut Vec<usize>,
@@ -76,7 +76,7 @@ impl Market {
     ) -> Result<f64, Exhausted> {
         let mut most = 0.0;
         items.clear();
-        for role in station.open_roles(left) {
+        for role in bin.open_roles(left) {
             self.open(role, left, prices, effort)?;
             effort.spend(role.patterns.maximal().len())?;
             let priced =

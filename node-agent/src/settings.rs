@@ -10,8 +10,6 @@ use gpu_dra_layout::{CONFIG_LABEL, STATE_LABEL};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
-use super::Agent;
-
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct NodeSettings {
@@ -43,35 +41,15 @@ impl NodeSettings {
             ["nvidia.com/gpu", "nvidia.com/mig-"].iter().any(|it| name.starts_with(it))
                 && count.0 != "0"
         });
+        let label = |name| node.labels().get(name);
         Self {
-            paused: node
-                .labels()
-                .get(PAUSED_LABEL)
-                .is_some_and(|it| it.eq_ignore_ascii_case("true")),
+            paused: label(PAUSED_LABEL).is_some_and(|it| it.eq_ignore_ascii_case("true")),
             cordoned: cordoned_uuids(cordoned).map(String::from).collect(),
             rechecks: rechecks.collect(),
-            switches_on_demand: node.labels().get(MIG_MODE_LABEL).is_some_and(|it| it == ON_DEMAND),
-            layout: node.labels().get(CONFIG_LABEL).filter(|name| !name.is_empty()).cloned(),
-            layout_state: node.labels().get(STATE_LABEL).cloned(),
+            switches_on_demand: label(MIG_MODE_LABEL).is_some_and(|it| it == ON_DEMAND),
+            layout: label(CONFIG_LABEL).filter(|name| !name.is_empty()).cloned(),
+            layout_state: label(STATE_LABEL).cloned(),
             advertised: advertised.map(|(name, _)| name.clone()).collect(),
         }
-    }
-}
-
-impl Agent {
-    pub(super) fn see_settings(&mut self, settings: NodeSettings) {
-        // A fault remembers the value that it was raised under, so that a request made while the
-        // agent was down counts, and an old one does not.
-        self.checkpoint.faults.retain(|uuid, fault| {
-            let asked = settings.rechecks.get(uuid).map_or("", String::as_str);
-            fault.recheck.get_or_insert_with(|| asked.into()) == asked || asked.is_empty()
-        });
-        let earlier = self.settings.take().unwrap_or_default().rechecks;
-        for (uuid, _) in settings.rechecks.iter().filter(|it| earlier.get(it.0) != Some(it.1)) {
-            if let Some(gpu) = self.gpu_mut(uuid) {
-                (gpu.needs_scan, gpu.create_broken, gpu.failed_switch) = (true, None, None);
-            }
-        }
-        self.settings = Some(settings);
     }
 }
