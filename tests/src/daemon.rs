@@ -1,7 +1,7 @@
 //! A controller or agent process that a scenario starts, stops and interferes with.
 
 use std::ffi::OsString;
-use std::process::{Command, ExitStatus};
+use std::process::ExitStatus;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, ensure};
@@ -10,6 +10,7 @@ use gpu_dra_crds::names::DEFAULT_NAMESPACE;
 use serde_json::json;
 
 use crate::agent::Host;
+use crate::released::Build;
 use crate::world::PATIENCE;
 use crate::{Proxy, Site};
 
@@ -80,6 +81,16 @@ impl Daemon {
 
     /// Like [`Self::start`]. The variables apply to this process only, not to a later restart.
     pub async fn start_with_env(&self, flags: &[&str], env: &[(&str, &str)]) -> Result<()> {
+        self.start_build(&Build::Present, flags, env).await
+    }
+
+    /// Like [`Self::start_with_env`], for either build. A later restart runs the present one.
+    pub async fn start_build(
+        &self,
+        build: &Build,
+        flags: &[&str],
+        env: &[(&str, &str)],
+    ) -> Result<()> {
         self.kill().await;
         let Inner { name, identity, host, proxy, .. } = &*self.0;
         host.iter().try_for_each(|host| host.load_kernel_module())?;
@@ -95,11 +106,12 @@ impl Daemon {
             None => cluster.endpoint().write_kubeconfig(&kubeconfig, &identity.token().await?)?,
         }
 
-        let mut command = Command::new(identity.site.program(identity.program)?);
+        let mut command = build.command(identity.program, host.as_ref().map(|it| &it.machine))?;
         let given = |fixed: &[OsString]| {
             flags.iter().any(|flag| fixed[0] == flag.split('=').next().unwrap_or(flag))
         };
-        command.args(fixed_flags.chunks(2).filter(|fixed| !given(fixed)).flatten()).args(flags);
+        let is_needed = |fixed: &&[OsString]| !given(fixed) && build.has_flag(&fixed[0]);
+        command.args(fixed_flags.chunks(2).filter(is_needed).flatten()).args(flags);
         command.env("KUBECONFIG", kubeconfig).env("NAMESPACE", DEFAULT_NAMESPACE);
         command.envs(identity.node.iter().map(|node| ("NODE_NAME", node)));
         command

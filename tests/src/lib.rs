@@ -11,6 +11,7 @@ mod inventory;
 pub mod kind;
 pub mod manifests;
 mod proxy;
+pub mod released;
 mod runner;
 mod scenario;
 mod site;

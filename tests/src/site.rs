@@ -1,6 +1,6 @@
 //! A cluster with gpu-dra's manifests installed, and its reset between scenarios.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::api_status;
 use crate::kind::{self, Kind};
-use crate::manifests::{self, items, name};
+use crate::manifests::{self, items, name, repository};
 use crate::scenario::Shape;
 
 /// Owners come before what they would create again.
@@ -60,18 +60,32 @@ impl Api {
     }
 }
 
-/// The plain manifests that are installed on this version.
-fn installed(version: Version) -> Result<Vec<Value>> {
+/// A program that was built beside this one.
+pub(crate) fn program(name: &str) -> Result<PathBuf> {
+    let mut folder = std::env::current_exe()?.with_file_name("");
+    if folder.ends_with("deps") {
+        folder.pop();
+    }
+    let path = folder.join(name);
+    ensure!(path.is_file(), "{} is not built; `cargo xtask` builds what it needs", path.display());
+    Ok(path)
+}
+
+/// The plain manifests of the source in `root` that are installed on this version.
+pub(crate) fn installed(root: &Path, version: Version) -> Result<Vec<Value>> {
     let api = Api::of(version);
     let mut paths = vec!["manifests/crds", "manifests/rbac"];
     paths.extend(version.has_node_bound_tokens().then_some("manifests/admission"));
     paths.extend(api.permissions.iter().chain(&api.classes));
-    Ok(paths.iter().map(manifests::read).collect::<Result<Vec<_>>>()?.concat())
+    Ok(paths
+        .iter()
+        .map(|path| manifests::read(root.join(path)))
+        .collect::<Result<Vec<_>>>()?
+        .concat())
 }
 
 pub struct Site {
     pub cluster: Cluster,
-    programs: PathBuf,
     gates: Gates,
 }
 
@@ -83,17 +97,14 @@ impl Site {
 
     pub(crate) async fn start_shaped(shape: Shape) -> Result<Self> {
         let Shape { version, kubelets, gates } = shape;
-        let mut programs = std::env::current_exe()?.with_file_name("");
-        if programs.ends_with("deps") {
-            programs.pop();
-        }
-        let spec = Spec { version, kubelets, gates, manifests: installed(version)? };
-        Ok(Self { cluster: Cluster::start(spec).await?, programs, gates })
+        let spec =
+            Spec { version, kubelets, gates, manifests: installed(repository(), version)? };
+        Ok(Self { cluster: Cluster::start(spec).await?, gates })
     }
 
     /// The objects that the cluster was started with.
     pub fn installed(&self) -> Result<Vec<Value>> {
-        installed(self.cluster.version())
+        installed(repository(), self.cluster.version())
     }
 
     pub(crate) fn has_v1_features(&self) -> bool {
@@ -111,13 +122,7 @@ impl Site {
 
     /// The path of `gpu-dra-controller`, `gpu-dra-agent` or another program of the workspace.
     pub fn program(&self, name: &str) -> Result<PathBuf> {
-        let path = self.programs.join(name);
-        ensure!(
-            path.is_file(),
-            "{} is not built; `cargo xtask` builds what it needs",
-            path.display()
-        );
-        Ok(path)
+        program(name)
     }
 
     /// A token of one of the ServiceAccounts in manifests/rbac. Where the cluster can, it is tied

@@ -109,6 +109,12 @@ impl Sources {
         Ok(dir?.join("bin"))
     }
 
+    /// The folder `name` of the cache, which `build` fills once. A build takes minutes, so it has
+    /// another lock than the downloads.
+    pub fn built(&self, name: &str, build: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+        cache::provide(&self.cache.join("built"), name, build)
+    }
+
     fn find_supplied(&self, version: Version) -> Result<PathBuf> {
         for dir in &self.supplied {
             let printed = output(Command::new(dir.join("kube-apiserver")).arg("--version"))
