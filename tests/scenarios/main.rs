@@ -14,6 +14,7 @@ mod monitoring;
 mod plugin;
 mod quick;
 mod real_driver;
+mod released;
 mod sharing;
 mod steering;
 mod takeover;
@@ -37,6 +38,7 @@ fn main() -> std::process::ExitCode {
     topic("layouts", layouts::scenarios());
     topic("plugin", plugin::scenarios());
     topic("real_driver", real_driver::scenarios());
+    topic("released", released::scenarios());
     topic("sharing", sharing::scenarios());
     topic("takeover", takeover::scenarios());
     topic("trust", trust::scenarios());

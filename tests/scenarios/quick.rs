@@ -48,6 +48,9 @@ pub const NAMES: &[&str] = &[
     "plugin::fit_foretells_the_controller_and_changes_nothing@1.30",
     "plugin::status_finds_nodes_in_any_namespace_and_refusals_name_the_remedy@1.30",
     "plugin::status_watches_until_its_output_changes@1.30",
+    "released::a_takeover_that_the_release_began_is_finished_and_reverted@1.30",
+    "released::every_json_field_and_metric_is_still_printed@1.30",
+    "released::the_api_server_keeps_all_of_a_released_node_state@1.30",
     "steering::placement_scheduler_follows_the_selected_node@1.30",
     "steering::small_pods_do_not_starve_a_large_one@1.30",
     "takeover::daemons_that_already_run_wait_for_the_ledgers_and_a_revert_keeps_their_work@1.30",
@@ -59,6 +62,7 @@ pub const NAMES: &[&str] = &[
     // On the control plane of 1.34.
     "harness::the_scheduler_allocates_from_a_slice_and_serves_a_plain_request@1.34",
     "layouts::on_v1_a_layout_waits_for_the_pod_in_its_way_and_is_then_published@1.34",
+    "released::every_json_field_and_metric_is_still_printed@1.34",
     "v1::controller::allocations_show_in_the_ledger_the_metrics_and_the_uninstall_check@1.34",
     "v1::controller::selectors_are_read_as_the_scheduler_reads_them@1.34",
     "v1::controller::the_controller_stops_and_resumes_with_its_api@1.34",

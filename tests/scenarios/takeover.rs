@@ -1,6 +1,6 @@
 //! Moving a cluster from NVIDIA's classic driver to gpu-dra, and back.
 
-mod classic;
+pub mod classic;
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;

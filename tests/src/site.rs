@@ -97,8 +97,7 @@ impl Site {
 
     pub(crate) async fn start_shaped(shape: Shape) -> Result<Self> {
         let Shape { version, kubelets, gates } = shape;
-        let spec =
-            Spec { version, kubelets, gates, manifests: installed(repository(), version)? };
+        let spec = Spec { version, kubelets, gates, manifests: installed(repository(), version)? };
         Ok(Self { cluster: Cluster::start(spec).await?, gates })
     }
 

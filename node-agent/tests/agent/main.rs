@@ -13,6 +13,7 @@ mod model;
 mod modes;
 mod ownership;
 mod program;
+mod released;
 mod selftest;
 mod server;
 mod sharing;

@@ -1,0 +1,62 @@
+image:
+  repository: localhost/gpu-dra
+  # Empty means the chart's version.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Where the NVIDIA driver is on the nodes: /run/nvidia/driver if the GPU Operator installs it.
+nvidiaDriverRoot: /
+# The nodes' nvidia-cdi-hook or nvidia-ctk. Empty means to look under nvidiaDriverRoot.
+nvidiaCtkPath: ""
+# The kubelet's --root-dir.
+kubeletRoot: /var/lib/kubelet
+# Where the container runtime reads CDI specs.
+cdiRoot: /var/run/cdi
+# text or json.
+logFormat: text
+# A ConfigMap in the release's namespace with MIG layouts in mig-parted's format. Empty means no
+# layouts. Never set it where NVIDIA's MIG manager runs.
+layoutConfig: ""
+
+controller:
+  # One leads, and the others stand by.
+  replicas: 2
+  # Such as [--placement=spread].
+  extraArgs: []
+  priorityClassName: system-cluster-critical
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  containers:
+    controller:
+      resources:
+        requests: {cpu: 100m, memory: 128Mi}
+
+# The agent.
+kubeletPlugin:
+  # Such as [--existing-mig=reclaim].
+  extraArgs: []
+  priorityClassName: system-node-critical
+  podAnnotations: {}
+  # Nodes opt in, because no device plugin may hand out the same GPUs.
+  nodeSelector:
+    nvidia.com/dra.kubelet-plugin: "true"
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists}
+  affinity: {}
+  updateStrategy:
+    type: RollingUpdate
+  containers:
+    plugin:
+      resources:
+        requests: {cpu: 20m, memory: 64Mi}
+
+monitoring:
+  # A PodMonitor and a PrometheusRule, for the Prometheus Operator.
+  prometheusOperator: false
+  # A ConfigMap that Grafana's sidecar loads.
+  grafanaDashboard: false
+  # The labels by which your Prometheus selects them.
+  labels: {}
