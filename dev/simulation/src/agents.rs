@@ -36,6 +36,8 @@ pub(crate) struct Node {
     pub boots: u32,
     pub disk_full_until: Duration,
     pub watch_stalled_until: Duration,
+    /// Until then a listing of the CDI specs gets no answer.
+    pub listing_hung_until: Duration,
     /// Until then the scheduler keeps pods away, for a reason that the controller cannot see.
     pub refused_until: Duration,
 }
@@ -165,6 +167,7 @@ impl World {
         for step in decision.steps {
             let hung_until = match step {
                 Step::Gpu { index, .. } => self.nodes[pid.node].gpus[index as usize].hung_until,
+                Step::ListSpecs => self.nodes[pid.node].listing_hung_until,
                 _ => Duration::ZERO,
             };
             let time = hung_until.max(self.clock.now) + self.clock.delay();

@@ -238,7 +238,7 @@ impl World {
         node.gpus.iter_mut().for_each(Gpu::reboot);
     }
 
-    fn lose_checkpoint(&mut self, index: usize) {
+    pub fn lose_checkpoint(&mut self, index: usize) {
         self.kill_agent(index);
         let node = &mut self.nodes[index];
         (node.checkpoint, node.has_forgotten) = (None, true);

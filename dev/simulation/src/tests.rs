@@ -1,3 +1,6 @@
+mod races;
+mod script;
+
 use super::*;
 
 #[test]
@@ -13,16 +16,6 @@ fn every_promise_is_kept_under_every_fault() {
             "{fault:?} hardly strikes: {tally:?}"
         );
     }
-}
-
-#[test]
-fn rare_schedules_that_once_failed_keep_every_promise() {
-    let seeds = [
-        890, 2221, 5010, 6444, 8216, 9223, 13493, 15386, 18227, 22276, 31972, 37406, 55561, 66136,
-        67784, 75238, 90516,
-    ];
-    let failures: Vec<_> = seeds.iter().filter_map(|seed| run(*seed, None).err()).collect();
-    assert!(failures.is_empty(), "{failures:?}");
 }
 
 #[test]

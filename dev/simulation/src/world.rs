@@ -116,7 +116,7 @@ impl World {
         self.run_for(STORM)
     }
 
-    fn calm(&mut self) -> Verdict {
+    pub fn calm(&mut self) -> Verdict {
         note!(self, "CALM");
         self.clock.is_stormy = false;
         self.run_for(CALM)?;
@@ -135,7 +135,7 @@ impl World {
         self.wait_until_none(PROBE, Promise::CanBePrepared, is_probing)
     }
 
-    fn drain(&mut self) -> Verdict {
+    pub fn drain(&mut self) -> Verdict {
         note!(self, "DRAIN");
         while !self.api.pods.is_empty() {
             let before = self.api.pods.len();
@@ -201,7 +201,7 @@ impl World {
         promise.unless(obstacle(self))
     }
 
-    fn run_for(&mut self, span: Duration) -> Verdict {
+    pub fn run_for(&mut self, span: Duration) -> Verdict {
         let end = self.clock.now + span;
         self.announce_changes()?;
         while let Some(step) = self.clock.next_before(end) {
