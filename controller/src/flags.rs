@@ -13,7 +13,7 @@ const DAY: u64 = 24 * 60 * 60;
 /// Places GPU and MIG claims and negotiates with the scheduler.
 #[derive(Parser)]
 #[command(version)]
-pub struct Flags {
+pub struct Arguments {
     #[command(subcommand)]
     pub command: Option<Command>,
 
@@ -62,7 +62,7 @@ pub enum Command {
     CheckUninstall,
 }
 
-impl Flags {
+impl Arguments {
     pub fn settings(&self) -> Settings {
         Settings {
             placement: self.placement,

@@ -13,7 +13,7 @@ use gpu_dra_daemon::Readiness;
 use kube::Client;
 use prometheus_client::registry::Registry;
 
-use flags::{Command, Flags};
+use flags::{Command, Arguments};
 use lease::Election;
 use metrics::Metrics;
 use runtime::Controller;
@@ -22,7 +22,7 @@ use runtime::Controller;
 // so that they never wait for one.
 #[tokio::main(worker_threads = 1)]
 async fn main() -> anyhow::Result<()> {
-    let flags = Flags::parse();
+    let flags = Arguments::parse();
     gpu_dra_daemon::init_logging(flags.daemon.log_format, "info,kube=error");
     let mut config = flags.config().await.context(
         "cannot find the cluster; set KUBECONFIG or --kubeconfig, or run in a pod with a service account",

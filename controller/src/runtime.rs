@@ -15,7 +15,7 @@ use kube::Client;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::executor::Executor;
-use crate::flags::Flags;
+use crate::flags::Arguments;
 use crate::lease::{Election, Term};
 use crate::metrics::Metrics;
 
@@ -26,7 +26,7 @@ const METRICS_PERIOD: Duration = Duration::from_secs(2);
 
 pub struct Controller {
     pub client: Client,
-    pub flags: Flags,
+    pub flags: Arguments,
     pub readiness: Readiness,
     pub metrics: Metrics,
 }

@@ -172,6 +172,7 @@ impl<'a> Search<'a> {
 
     /// What is kept on the node for those who rank ahead.
     fn reserved_on(&self, node: &str) -> impl Iterator<Item = &'a Assignment> + use<'a> {
+        // A claim that is only asked about has no rank, and its engine has no reservations.
         let rank = self.queued.map_or_else(Rank::default, |queued| queued.rank);
         self.view.queue.reservations.ahead_of(rank, node)
     }

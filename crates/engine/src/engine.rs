@@ -154,7 +154,7 @@ impl Engine {
     }
 
     fn review(&mut self) {
-        // Starting over would keep those of low rank from ever having their turn.
+        // Starting over would keep those at the back from ever having their turn.
         if self.round.ran_out {
             return self.tasks.add_soon(self.now, Task::Review);
         }

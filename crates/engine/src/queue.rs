@@ -11,8 +11,9 @@ use gpu_dra_model::{Cause, PodInfo, Uid, WorkloadId};
 use crate::workload::Workload;
 use reservations::Reservations;
 
-/// The lowest is served first, and ranks compare field by field. Nothing else orders workloads, so
-/// a new rule about who goes first is a new field here, filled in by [`Queue::admit`].
+/// A place in the queue. Ranks compare field by field, and the smaller is ahead. Nothing else orders
+/// the workloads that we allocate, so a new rule about who goes first is a new field here, filled in
+/// by [`Queue::admit`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     priority: Reverse<i32>,

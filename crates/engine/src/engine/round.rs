@@ -43,7 +43,7 @@ impl Round {
 }
 
 impl Engine {
-    /// Takes `first` and all like it from the work queue, so that whoever ranks highest gets what
+    /// Takes `first` and all like it from the work queue, so that whoever is furthest ahead gets what
     /// is free, whether it has just arrived or has been waiting.
     pub(super) fn serve_in_order(&mut self, first: Task) {
         let (mut due, mut offered) = (BTreeMap::new(), Vec::new());

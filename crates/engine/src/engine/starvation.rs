@@ -1,7 +1,7 @@
 //! Keeps a stream of small claims from starving a large one.
 //!
-//! Once a pod has been stuck for `starvation_after` and someone of lower rank is about to go
-//! first, it reserves the devices that should come free soonest. Lower ranks treat those as taken.
+//! Once a pod has been stuck for `starvation_after` and someone behind it is about to go
+//! first, it reserves the devices that should come free soonest. Those behind it treat those as taken.
 
 use std::time::Duration;
 
