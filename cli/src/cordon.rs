@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use gpu_dra_crds::names::{
     CORDONED_ANNOTATION, CORDONED_REASON, RECHECK_ANNOTATION_PREFIX, cordoned_uuids,
 };
+use gpu_dra_v1::names::gpu_of;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
@@ -22,7 +23,7 @@ const ATTEMPTS: usize = 20;
 pub struct Options {
     /// The node's name
     node: String,
-    /// A GPU's index or UUID, as `kubectl gpu status -o wide` shows it
+    /// A GPU's index, device name or UUID, as `kubectl gpu status -o wide` shows it
     #[arg(required = true, value_name = "GPU")]
     gpus: Vec<String>,
 }
@@ -90,11 +91,15 @@ fn choose<'a>(word: &str, gpus: &'a [Gpu], cordoned: &BTreeSet<&'a str>) -> Resu
             .trim_start_matches(['-', ' '])
             .to_owned()
     };
-    let by_index =
-        gpus.iter().find(|gpu| gpu.index.is_some() && gpu.index == bare(word).parse().ok());
+    let typed = word.trim().to_lowercase();
+    let by_name = gpus.iter().find(|gpu| gpu.device_name.as_deref() == Some(gpu_of(&typed)));
+    // Where devices have names, `gpu-2` is never an index.
+    let may_be_index =
+        !typed.starts_with("gpu-") || gpus.iter().all(|gpu| gpu.device_name.is_none());
+    let index = bare(word).parse().ok().filter(|_| may_be_index);
+    let by_index = gpus.iter().find(|gpu| index.is_some() && gpu.index == index);
     let mut uuids = gpus.iter().map(|gpu| &*gpu.uuid).chain(cordoned.iter().copied());
-    by_index
-        .map(|gpu| &*gpu.uuid)
+    (by_name.or(by_index).map(|gpu| &*gpu.uuid))
         .or_else(|| uuids.find(|uuid| bare(uuid) == bare(word)))
         .with_context(|| {
             let known: Vec<_> = gpus.iter().map(|gpu| label(Some(gpu), &gpu.uuid)).collect();
@@ -106,8 +111,12 @@ fn choose<'a>(word: &str, gpus: &'a [Gpu], cordoned: &BTreeSet<&'a str>) -> Resu
 }
 
 fn label(gpu: Option<&Gpu>, uuid: &str) -> String {
-    gpu.and_then(|gpu| gpu.index)
-        .map_or_else(|| uuid.into(), |index| format!("GPU {index} ({uuid})"))
+    let device = gpu.and_then(|gpu| gpu.device_name.as_ref()).map(|it| format!("{it}, "));
+    let index = gpu.and_then(|gpu| gpu.index);
+    index.map_or_else(
+        || uuid.into(),
+        |index| format!("GPU {index} ({}{uuid})", device.unwrap_or_default()),
+    )
 }
 
 fn outcome(action: Action, was_cordoned: bool, gpu: Option<&Gpu>) -> String {
@@ -133,5 +142,33 @@ fn outcome(action: Action, was_cordoned: bool, gpu: Option<&Gpu>) -> String {
         state.into()
     } else {
         format!("{state}; these claims stay on it: {}", some_of(&staying))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpu_dra_crds::{AllocatableGpu, NodeAllocationState};
+
+    use super::*;
+
+    /// The UUID that `word` means among two GPUs with these device names.
+    fn chosen(names: [Option<&str>; 2], word: &str) -> Option<String> {
+        let mut state = NodeAllocationState::default();
+        for (index, (name, uuid)) in (0..).zip(names.into_iter().zip(["GPU-aa", "GPU-bb"])) {
+            let (uuid, device_name) = (uuid.into(), name.map(String::from));
+            let gpu = AllocatableGpu { index, uuid, device_name, ..Default::default() };
+            state.status.allocatable_devices.push(gpu.into());
+        }
+        choose(word, &Report::of([state]).nodes[0].gpus, &BTreeSet::new()).ok().map(String::from)
+    }
+
+    #[test]
+    fn f35_every_name_that_we_show_for_a_gpu_selects_that_gpu() {
+        let names = [Some("gpu-1"), Some("gpu-2")];
+        for word in ["0", "GPU 0", "gpu-1", " GPU-1", "gpu-1-mig-1g10gb-19-0", "GPU-aa", "aa"] {
+            assert_eq!(chosen(names, word).as_deref(), Some("GPU-aa"), "{word}");
+        }
+        assert_eq!(chosen(names, "gpu-0"), None);
+        assert_eq!(chosen([None, None], "gpu-1").as_deref(), Some("GPU-bb"));
     }
 }

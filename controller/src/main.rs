@@ -13,7 +13,7 @@ use gpu_dra_daemon::Readiness;
 use kube::Client;
 use prometheus_client::registry::Registry;
 
-use flags::{Command, Arguments};
+use flags::{Arguments, Command};
 use lease::Election;
 use metrics::Metrics;
 use runtime::Controller;

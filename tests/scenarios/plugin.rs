@@ -254,9 +254,11 @@ pub async fn a_cordoned_gpu_takes_no_claims_and_uncordon_clears_a_fault(
         world.until("the agent's report", reported).await
     };
 
+    // F35: the simulator numbers its devices otherwise than NVML's index, as many machines do.
+    let (word, name) = if world.is_v1() { ("gpu-1", "gpu-1, ") } else { ("0", "") };
     assert_eq!(
-        succeed(world, &["cordon", "a", "0"]).await?,
-        format!("GPU 0 ({uuid}) of a cordoned\n")
+        succeed(world, &["cordon", "a", word]).await?,
+        format!("GPU 0 ({name}{uuid}) of a cordoned\n")
     );
     assert_says(
         &succeed(world, &["cordon", "a", &uuid.to_uppercase()]).await?,

@@ -31,6 +31,9 @@ pub struct Gpu {
     /// `None` for a GPU that has claims but that the agent does not report.
     pub index: Option<u32>,
     pub uuid: String,
+    /// Its name in claims, with `resource.k8s.io/v1`. The number in it is not the index.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device_name: Option<String>,
     pub product_name: String,
     pub mig_enabled: bool,
     /// Zero with MIG off.
@@ -152,6 +155,7 @@ impl Gpu {
         Self {
             index: Some(gpu.index),
             uuid: gpu.uuid.clone(),
+            device_name: gpu.device_name.clone(),
             product_name: gpu.product_name.clone(),
             mig_enabled: gpu.mig_enabled,
             memory_slices: placements.map(|at| at.start.saturating_add(at.size)).max().unwrap_or(0),

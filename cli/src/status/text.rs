@@ -95,8 +95,9 @@ impl Pen {
 }
 
 pub fn title(gpu: &Gpu) -> String {
+    let device = gpu.device_name.as_ref().map(|it| format!(" ({})", plain(it))).unwrap_or_default();
     match gpu.index {
-        Some(index) => format!("GPU {index}  {}", plain(&gpu.product_name)),
+        Some(index) => format!("GPU {index}{device}  {}", plain(&gpu.product_name)),
         None => format!("{} (not reported)", plain(&gpu.uuid)),
     }
 }

@@ -87,10 +87,10 @@ async fn status_layout_and_the_dashboard_show_claims_and_plain_requests(
     let expected = format!(
         "\
 a: ready
-  GPU 0  NVIDIA A30  [a a|b b]
+  GPU 0 (gpu-1)  NVIDIA A30  [a a|b b]
     a  2g.12gb  {namespace}/pair
     b  2g.12gb  {namespace}/pair
-  GPU 1  Tesla T4    held whole by {namespace}/{plain}
+  GPU 1 (gpu-0)  Tesla T4    held whole by {namespace}/{plain}
 "
     );
     let is_drawn = async || {
