@@ -12,7 +12,7 @@ use gpu_dra_model::{Cause, Key, WorkloadId};
 use kube::{Client, Resource, ResourceExt};
 use serde::Serialize;
 
-pub struct Snapshot {
+pub struct ClusterState {
     pub advisor: Advisor,
     pub states: Vec<NodeAllocationState>,
     /// The pods and claims that exist.
@@ -57,7 +57,7 @@ pub struct Subject {
     pub name: String,
 }
 
-impl Snapshot {
+impl ClusterState {
     pub async fn read(client: &Client) -> Result<Self> {
         let api = served_api(client).await?;
         let (mut snapshot, mut changes) = (Self::new(api), watch_all(client, api, None));

@@ -1,17 +1,17 @@
 //! `kubectl gpu dashboard`: a live, read-only page on loopback.
 //!
 //! ```text
-//! watches ── feed ──▶ Snapshot ── page, for one search ──▶ HTML ◀── fetched each second
+//! watches ── feed ──▶ Overview ── page, for one search ──▶ HTML ◀── fetched each second
 //! ```
 //!
 //! Searching and paging happen here, so that the browser's work does not grow with the cluster.
 
 mod feed;
 mod map;
+mod overview;
 mod page;
 mod search;
 mod server;
-mod snapshot;
 #[cfg(test)]
 mod tests;
 
@@ -41,10 +41,10 @@ pub async fn run(
         .await
         .with_context(|| format!("cannot listen on port {port}; choose another with --port"))?;
     let feed = Feed::open(&client).await?;
-    let (publisher, snapshots) = watch::channel(feed.first_snapshot());
+    let (publisher, overviews) = watch::channel(feed.first_snapshot());
     let path = namespace.map_or("/".into(), |name| search::link(&format!("namespace:{name}"), 1));
     output::print(&format!("http://{}{path}\n", listener.local_addr()?))?;
-    let answer = move |request| server::answer(&request, &snapshots.borrow());
+    let answer = move |request| server::answer(&request, &overviews.borrow());
     tokio::join!(feed.publish(publisher), gpu_dra_daemon::answer_requests(listener, answer));
     Ok(())
 }

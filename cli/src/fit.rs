@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::Answer;
-use crate::advice::{Outcome, Snapshot, Subject, Verdict};
+use crate::advice::{ClusterState, Outcome, Subject, Verdict};
 use crate::connect::list;
 use crate::files;
 use crate::output::{self, Style, table};
@@ -48,7 +48,7 @@ struct Item {
 
 pub async fn run(client: Client, Options { files, output }: Options) -> Result<Answer> {
     let documents = files::read(&files)?;
-    let mut snapshot = Snapshot::read(&client).await?;
+    let mut snapshot = ClusterState::read(&client).await?;
     let api = snapshot.advisor.api();
     let manifests = Manifests::of(documents, client.default_namespace(), api)?;
     let templates = templates(client, api).await.context("cannot list ResourceClaimTemplates")?;
@@ -71,7 +71,7 @@ impl Report {
     fn rehearse(
         manifests: Manifests,
         templates: Vec<Value>,
-        snapshot: &mut Snapshot,
+        snapshot: &mut ClusterState,
     ) -> Result<Self> {
         let (settings, workloads) = manifests.into_objects(templates, &snapshot.existing)?;
         settings.into_iter().for_each(|object| snapshot.advisor.observe(Change::Applied(object)));
@@ -99,7 +99,7 @@ impl Report {
         })
     }
 
-    fn text(&self, snapshot: &Snapshot, style: Style) -> String {
+    fn text(&self, snapshot: &ClusterState, style: Style) -> String {
         let judged: Vec<_> =
             self.items.iter().filter(|item| item.verdict.result != Outcome::NoGpuClaim).collect();
         let mut rows = vec![["NAMESPACE", "NAME", "NODE", "DEVICES"].map(String::from).to_vec()];

@@ -6,7 +6,7 @@ use anyhow::Result;
 use kube::Client;
 use serde::Serialize;
 
-use crate::advice::Snapshot;
+use crate::advice::ClusterState;
 use crate::output::{self, Style, complain, table};
 
 /// The JSON form is public.
@@ -40,7 +40,7 @@ struct Offer {
 }
 
 pub async fn run(client: Client, output: output::Options) -> Result<()> {
-    let report = Report::of(&Snapshot::read(&client).await?);
+    let report = Report::of(&ClusterState::read(&client).await?);
     if report.whole_gpus.total == 0 && report.profiles.is_empty() {
         complain("warning", "no GPU takes claims at present; `kubectl gpu doctor` says why");
     }
@@ -48,7 +48,7 @@ pub async fn run(client: Client, output: output::Options) -> Result<()> {
 }
 
 impl Report {
-    fn of(Snapshot { advisor, states, .. }: &Snapshot) -> Self {
+    fn of(ClusterState { advisor, states, .. }: &ClusterState) -> Self {
         let capacity = advisor.capacity();
         let (available, used) = (capacity.free_gpus, capacity.used_gpus);
         let mut whole_gpus = Offer { available, used, total: available + used, ..Offer::default() };

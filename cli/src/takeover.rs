@@ -18,7 +18,7 @@ use kube::Client;
 use serde_json::Value;
 
 use crate::output::{self, say};
-use backup::{Backup, Phase};
+use backup::{Backup, TakeoverPhase};
 use cluster::{Cluster, Definition, NODE_STATES};
 use convert::Converted;
 
@@ -71,7 +71,7 @@ impl Takeover {
             "{path:?} belongs to another cluster; check --context, or name another file with --backup"
         );
         ensure!(
-            backup.phase == Phase::Reverted
+            backup.phase == TakeoverPhase::Reverted
                 || namespace.as_ref().is_none_or(|asked| *asked == backup.namespace),
             "this takeover began with --namespace {}; go on with that",
             backup.namespace
@@ -84,13 +84,17 @@ impl Takeover {
         let present = self.cluster.definition(NODE_STATES).await?;
         let classic = present.as_ref().filter(|it| it.serves(CLASSIC));
         let mut backup = match (earlier, classic) {
-            (Some(Backup { phase: Phase::Reverting { .. }, .. }), _) => {
+            (Some(Backup { phase: TakeoverPhase::Reverting { .. }, .. }), _) => {
                 bail!(
                     "a revert was interrupted; finish it first with `kubectl gpu takeover --revert`"
                 )
             }
             (
-                Some(backup @ Backup { phase: Phase::Saved | Phase::Restored, .. }),
+                Some(
+                    backup @ Backup {
+                        phase: TakeoverPhase::Saved | TakeoverPhase::Restored, ..
+                    },
+                ),
                 Some(classic),
             ) if Some(classic.uid()) != backup.classic_uid() => {
                 bail!(
@@ -100,10 +104,17 @@ impl Takeover {
             }
             // Nothing is deleted yet, and NVIDIA's driver may have run since an earlier attempt.
             (earlier, Some(classic)) => self.save(classic, earlier).await?,
-            (Some(Backup { phase: Phase::TakenOver, .. }), None) => {
+            (Some(Backup { phase: TakeoverPhase::TakenOver, .. }), None) => {
                 return say("The takeover is already complete.");
             }
-            (Some(backup @ Backup { phase: Phase::Saved | Phase::Restored, .. }), None) => {
+            (
+                Some(
+                    backup @ Backup {
+                        phase: TakeoverPhase::Saved | TakeoverPhase::Restored, ..
+                    },
+                ),
+                None,
+            ) => {
                 running::refuse_pods(&self.cluster, running::NVIDIA).await?;
                 say(&format!("Going on from {path:?}."))?;
                 backup
@@ -116,17 +127,17 @@ impl Takeover {
 
         let ours: Vec<_> =
             gpu_dra_crds::definitions().into_iter().map(|it| Definition(it.object)).collect();
-        if backup.phase == Phase::Saved {
+        if backup.phase == TakeoverPhase::Saved {
             let states = convert::to_ours(&backup.node_states, &backup.namespace)?.objects;
             self.cluster.create_namespace(&backup.namespace).await?;
             // Until it has a status subresource, an object's ledger and status are written together, and no agent can
             // report its node ready. So daemons that already run allocate nothing before all is restored.
             let staged = node_states_of(&ours)?.without_subresources();
             self.refill(present, &staged, OURS, &states).await?;
-            backup.enter(Phase::Restored, path)?;
+            backup.enter(TakeoverPhase::Restored, path)?;
         }
         self.install(&ours).await?;
-        backup.enter(Phase::TakenOver, path)?;
+        backup.enter(TakeoverPhase::TakenOver, path)?;
         say(&format!(
             "Done. Start gpu-dra in namespace {}, and keep {path:?} as the way back.",
             backup.namespace
@@ -164,12 +175,12 @@ impl Takeover {
         let mut backup = backup.with_context(|| {
             format!("{path:?} does not exist; name the takeover's file with --backup")
         })?;
-        if backup.phase == Phase::Reverted {
+        if backup.phase == TakeoverPhase::Reverted {
             return say("The takeover is already reverted.");
         }
         let present = self.cluster.definition(NODE_STATES).await?;
         if present.as_ref().is_some_and(|it| it.is_still(backup.classic_uid())) {
-            backup.enter(Phase::Reverted, path)?;
+            backup.enter(TakeoverPhase::Reverted, path)?;
             return say("The takeover had changed nothing yet.");
         }
         running::refuse_pods(&self.cluster, running::NVIDIA).await?;
@@ -178,12 +189,14 @@ impl Takeover {
 
         let ours = present.as_ref().filter(|it| it.serves(OURS));
         let (node_states, source) = match (&backup.phase, ours) {
-            (Phase::Reverting { node_states, source }, _)
+            (TakeoverPhase::Reverting { node_states, source }, _)
                 if ours.is_none_or(|it| source.as_deref() != Some(it.uid())) =>
             {
                 (node_states.clone(), source.clone())
             }
-            (Phase::Saved, _) | (Phase::Restored, None) => (backup.node_states.clone(), None),
+            (TakeoverPhase::Saved, _) | (TakeoverPhase::Restored, None) => {
+                (backup.node_states.clone(), None)
+            }
             // The saved ledgers are out of date, and would give slices twice.
             (_, Some(ours)) => {
                 let mut today = self.cluster.node_states(ours, OURS).await?;
@@ -196,7 +209,8 @@ impl Takeover {
                  manifests/crds and let gpu-dra rebuild its ledgers, then revert"
             ),
         };
-        backup.enter(Phase::Reverting { node_states: node_states.clone(), source }, path)?;
+        backup
+            .enter(TakeoverPhase::Reverting { node_states: node_states.clone(), source }, path)?;
         say(&format!("Saved the ledgers of {} nodes to {path:?}.", node_states.len()))?;
 
         let states: Vec<_> = node_states.iter().map(convert::recreatable).collect();
@@ -205,7 +219,7 @@ impl Takeover {
         }
         self.refill(present, node_states_of(&backup.definitions)?, CLASSIC, &states).await?;
         self.install(&backup.definitions).await?;
-        backup.enter(Phase::Reverted, path)?;
+        backup.enter(TakeoverPhase::Reverted, path)?;
         say("Done. Start NVIDIA's driver.")
     }
 

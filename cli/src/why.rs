@@ -10,7 +10,7 @@ use kube::{Api, Client};
 use serde::Serialize;
 
 use crate::Answer;
-use crate::advice::{Outcome, Snapshot, Subject, Verdict};
+use crate::advice::{ClusterState, Outcome, Subject, Verdict};
 use crate::output::{self, Style, plain, some_of, table};
 
 /// Nodes with the same verdict share a line. In a large cluster there can still be many lines.
@@ -65,7 +65,7 @@ pub async fn run(
     all_namespaces: bool,
     Options { name, output }: Options,
 ) -> Result<Answer> {
-    let (snapshot, namespace) = (Snapshot::read(&client).await?, client.default_namespace());
+    let (snapshot, namespace) = (ClusterState::read(&client).await?, client.default_namespace());
     let is_in_scope = |key: &Key| all_namespaces || key.namespace == namespace;
     let scope =
         if all_namespaces { "any namespace".into() } else { format!("namespace {namespace}") };
@@ -165,7 +165,7 @@ impl Waiting {
 }
 
 impl Report {
-    fn text(&self, snapshot: &Snapshot, style: Style) -> String {
+    fn text(&self, snapshot: &ClusterState, style: Style) -> String {
         let Entry { subject, verdict } = &self.entry;
         let (name, node) = (subject.short(), verdict.node.as_deref().unwrap_or_default());
         let mut lines = vec![match verdict.result {

@@ -4,6 +4,7 @@
 //! fences hold even while two of them think that they lead.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use gpu_dra_crds::names::LEASE;
@@ -23,6 +24,14 @@ const TERM: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
 const POLL_EVERY: Duration = Duration::from_millis(500);
 const CALL_TIMEOUT: Duration = Duration::from_secs(4);
+/// Two minutes of renewals.
+const MOST_UNHEARD: u32 = 60;
+
+#[derive(Debug, PartialEq)]
+enum Ending {
+    Lost,
+    Hung,
+}
 
 /// The time for which we may act as the leader, on this machine's monotonic clock.
 #[derive(Clone)]
@@ -98,16 +107,33 @@ impl Election {
     }
 
     /// Renews the Lease until the result is dropped, and ends when the term is over. The renewals
-    /// are a task of their own, so they go on while the caller's thread is busy.
+    /// are a task of their own, so they go on while the caller's thread is busy. If that thread
+    /// hangs, the process ends, since it would otherwise lead for ever and do nothing.
     pub fn hold(&self, term: &Term) -> impl Future<Output = ()> {
-        let mut renewals = JoinSet::new();
-        renewals.spawn(self.clone().renew(term.clone()));
-        async move { _ = renewals.join_next().await }
+        let (mut renewals, unheard) = (JoinSet::new(), Arc::new(AtomicU32::new(0)));
+        let renew = self.clone().renew(term.clone(), unheard.clone());
+        renewals.spawn(async {
+            if renew.await == Ending::Hung {
+                tracing::error!(
+                    "one decision has taken minutes; ending, so that another process leads"
+                );
+                std::process::exit(1);
+            }
+        });
+        async move {
+            while timeout(RENEW_EVERY, renewals.join_next()).await.is_err() {
+                unheard.store(0, Relaxed);
+            }
+        }
     }
 
-    async fn renew(self, term: Term) {
+    /// `unheard` counts the renewals since the deciding thread was last heard from.
+    async fn renew(self, term: Term, unheard: Arc<AtomicU32>) -> Ending {
         let mut pause = RENEW_EVERY;
         while let Some(end) = term.end().filter(|_| term.is_running()) {
+            if unheard.fetch_add(1, Relaxed) >= MOST_UNHEARD {
+                return Ending::Hung;
+            }
             let renewal = async {
                 sleep(pause).await;
                 (Instant::now(), timeout(CALL_TIMEOUT, self.rewrite_ours(Self::renewed)).await)
@@ -122,6 +148,7 @@ impl Election {
             };
         }
         tracing::warn!("the Lease was not renewed in time; no longer leading");
+        Ending::Lost
     }
 
     /// Frees the Lease if it is ours, so that another replica need not wait for it to run out.
@@ -216,7 +243,7 @@ mod tests {
     }
 
     #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-    async fn the_lease_is_renewed_while_the_deciding_thread_is_busy() {
+    async fn the_lease_is_renewed_while_the_deciding_thread_is_busy_but_not_for_ever() {
         let (renewals, renewed) = std::sync::mpsc::channel();
         let api_server = tower::service_fn(move |request: http::Request<kube::client::Body>| {
             if request.method() == http::Method::PUT {
@@ -236,5 +263,8 @@ mod tests {
 
         // Like a slow decision, this never yields.
         renewed.recv_timeout(6 * TERM).unwrap();
+
+        let unheard = Arc::new(AtomicU32::new(MOST_UNHEARD));
+        assert_eq!(election.clone().renew(term.clone(), unheard).await, Ending::Hung);
     }
 }

@@ -1,4 +1,4 @@
-//! The DRA API for `resource.k8s.io/v1alpha2`: its claims and handles in the agent's terms.
+//! The adapter for `resource.k8s.io/v1alpha2`: its claims and handles in the agent's terms.
 
 use gpu_dra_crds::classic::ResourceClaim;
 use gpu_dra_crds::names::DRIVER;

@@ -27,5 +27,5 @@ pub use claim_error::{ClaimError, PrepareError};
 pub use classic::decode_handle;
 pub use names::is_plain_uid;
 pub use protocol::*;
-pub use reason::Reason;
+pub use reason::NodeReason;
 pub use settings::NodeSettings;

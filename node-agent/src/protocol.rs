@@ -11,7 +11,7 @@ use gpu_dra_nvml::{
     self as nvml, ComputeInstance, EventKind, GpuInfo, GpuInstance, Health, Process, Profile,
 };
 use gpu_dra_sharing::Settings;
-use gpu_dra_v1::{Abilities, DeviceReport, Granted, Write};
+use gpu_dra_v1::{Abilities, DeviceReport, Granted, SliceWrite};
 use jiff::Timestamp;
 use k8s_openapi::api::resource::v1::ResourceSlice;
 
@@ -129,7 +129,7 @@ pub enum Step {
     /// [`Event::SlicesProbed`]. One of the two steps on ResourceSlices runs at a time.
     ProbeSlices,
     /// [`Event::SlicesWritten`]: in this order, up to the first that fails.
-    WriteSlices(Vec<Write>),
+    WriteSlices(Vec<SliceWrite>),
     /// [`Event::DevicesReported`]
     ReportDevices { claim: ClaimInfo, pool: String, devices: Vec<DeviceReport> },
     /// Ends an [`Event::Prepare`]. On success the claim's CDI spec is in place, with an entry for each

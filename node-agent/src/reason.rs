@@ -3,7 +3,7 @@
 use gpu_dra_crds::Failure;
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::AsRefStr)]
-pub enum Reason {
+pub enum NodeReason {
     // The node takes no claims.
     NoDraApi,
     Starting,
@@ -45,7 +45,7 @@ pub enum Reason {
     CannotPublish,
 }
 
-impl Reason {
+impl NodeReason {
     pub fn because(self, message: impl ToString) -> Failure {
         Failure { reason: self.as_ref().into(), message: message.to_string() }
     }
@@ -67,8 +67,8 @@ mod tests {
         };
         let changed = ClaimError::MigModeChanged { gpu: String::new(), enabled: true };
 
-        assert_eq!(Reason::Cordoned.as_ref(), names::CORDONED_REASON);
-        assert_eq!(Reason::Reconfiguring.as_ref(), names::RECONFIGURING_REASON);
+        assert_eq!(NodeReason::Cordoned.as_ref(), names::CORDONED_REASON);
+        assert_eq!(NodeReason::Reconfiguring.as_ref(), names::RECONFIGURING_REASON);
         assert_eq!(occupied.failure().reason, names::OCCUPIED_REASON);
         assert_eq!(changed.failure().reason, names::MODE_CHANGED_REASON);
     }

@@ -12,7 +12,7 @@ use kube::Client;
 use tokio::sync::watch::Sender;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::snapshot::{Cluster, Loss, Snapshot};
+use super::overview::{Cluster, Loss, Overview};
 
 /// Changes are gathered for this long, so that a busy cluster is not summed up after each.
 const GATHERING: Duration = Duration::from_millis(500);
@@ -40,19 +40,19 @@ impl Feed {
         Ok(feed)
     }
 
-    pub fn first_snapshot(&self) -> Snapshot {
-        self.cluster.snapshot(&Snapshot::default())
+    pub fn first_snapshot(&self) -> Overview {
+        self.cluster.overview(&Overview::default())
     }
 
-    /// Never ends. While the cluster is out of reach, the last snapshot stays and says so.
-    pub async fn publish(mut self, snapshots: Sender<Snapshot>) {
+    /// Never ends. While the cluster is out of reach, the last overview stays and says so.
+    pub async fn publish(mut self, overviews: Sender<Overview>) {
         loop {
             if let Err(error) = self.gather().await {
                 // A watch does not tell when it has caught up, but a new list does.
                 self.changes = stream::empty().boxed();
-                self = reopen(&self.client, error, &snapshots).await;
+                self = reopen(&self.client, error, &overviews).await;
             }
-            snapshots.send_modify(|last| *last = self.cluster.snapshot(last));
+            overviews.send_modify(|last| *last = self.cluster.overview(last));
         }
     }
 
@@ -71,10 +71,10 @@ impl Feed {
     }
 }
 
-async fn reopen(client: &Client, mut error: Error, snapshots: &Sender<Snapshot>) -> Feed {
+async fn reopen(client: &Client, mut error: Error, overviews: &Sender<Overview>) -> Feed {
     let since = Timestamp::now();
     loop {
-        snapshots.send_modify(|last| last.loss = Some(Loss { since, cause: cause(&error) }));
+        overviews.send_modify(|last| last.loss = Some(Loss { since, cause: cause(&error) }));
         sleep(PAUSE).await;
         match Feed::open(client).await {
             Ok(feed) => return feed,

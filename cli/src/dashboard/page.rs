@@ -5,15 +5,15 @@ mod summary;
 
 use maud::{DOCTYPE, Markup, Render, html};
 
+use super::overview::{Node, Overview};
 use super::search::{Query, link};
-use super::snapshot::{Node, Snapshot};
 use crate::output::plain;
 
 /// As long as an Event's message can be, whose remedy comes last.
 const MAX_TEXT: usize = 1024;
 
-pub fn render(snapshot: &Snapshot, query: &Query) -> Markup {
-    let found: Vec<_> = snapshot.nodes.iter().filter(|node| is_found(node, query)).collect();
+pub fn render(overview: &Overview, query: &Query) -> Markup {
+    let found: Vec<_> = overview.nodes.iter().filter(|node| is_found(node, query)).collect();
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -26,16 +26,16 @@ pub fn render(snapshot: &Snapshot, query: &Query) -> Markup {
                 script type="module" src="/page.js" {}
             }
             body {
-                (header(snapshot, query))
+                (header(overview, query))
                 main #view {
                     .stack {
-                        (summary::capacity(&snapshot.capacity))
-                        (summary::pending(&snapshot.pending, query))
+                        (summary::capacity(&overview.capacity))
+                        (summary::pending(&overview.pending, query))
                         (summary::unhealthy(&found, query))
                     }
                     .stack {
-                        (summary::totals(snapshot))
-                        (nodes::section(snapshot, &found, query))
+                        (summary::totals(overview))
+                        (nodes::section(overview, &found, query))
                     }
                 }
             }
@@ -43,7 +43,7 @@ pub fn render(snapshot: &Snapshot, query: &Query) -> Markup {
     }
 }
 
-fn header(snapshot: &Snapshot, query: &Query) -> Markup {
+fn header(overview: &Overview, query: &Query) -> Markup {
     html! {
         header {
             h1 { img src="/icon.svg" alt="" width="20" height="20"; a href="/" { "gpu-dra" } }
@@ -53,7 +53,7 @@ fn header(snapshot: &Snapshot, query: &Query) -> Markup {
                     autocomplete="off" spellcheck="false";
             }
             #link role="status" {
-                @if let Some(loss) = &snapshot.loss {
+                @if let Some(loss) = &overview.loss {
                     p.lost {
                         "Connection to the API server lost at "
                         (loss.since.strftime("%H:%M:%S UTC").to_string())

@@ -3,9 +3,9 @@
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, Request, Response, StatusCode};
 
+use super::overview::Overview;
 use super::page;
 use super::search::Query;
-use super::snapshot::Snapshot;
 
 const ASSETS: [(&str, &str, &str); 3] = [
     ("/icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
@@ -26,7 +26,7 @@ const HEADERS: [(HeaderName, &str); 6] = [
     (HeaderName::from_static("cross-origin-resource-policy"), "same-origin"),
 ];
 
-pub fn answer<B>(request: &Request<B>, snapshot: &Snapshot) -> Response<String> {
+pub fn answer<B>(request: &Request<B>, overview: &Overview) -> Response<String> {
     let refuse = |status, why: &'static str| response(status, "text/plain; charset=utf-8", why);
     if !is_for_loopback(request.headers()) {
         return refuse(StatusCode::FORBIDDEN, "Open this page as 127.0.0.1 or localhost.\n");
@@ -36,7 +36,7 @@ pub fn answer<B>(request: &Request<B>, snapshot: &Snapshot) -> Response<String> 
     }
     let uri = request.uri();
     if uri.path() == "/" {
-        let page = page::render(snapshot, &Query::parse(uri.query().unwrap_or_default()));
+        let page = page::render(overview, &Query::parse(uri.query().unwrap_or_default()));
         return response(StatusCode::OK, "text/html; charset=utf-8", page.into_string());
     }
     match ASSETS.into_iter().find(|(path, ..)| *path == uri.path()) {

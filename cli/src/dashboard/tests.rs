@@ -5,8 +5,8 @@ use http::{Request, Response};
 use kube::api::ObjectMeta;
 use serde_json::{Value, json};
 
+use super::overview::{COLOURS, Cluster, Overview, Pending};
 use super::server::answer;
-use super::snapshot::{COLOURS, Cluster, Pending, Snapshot};
 
 /// A node with one GPU of eight slices, and a claim of each `(namespace, start, size)`.
 fn state(node: &str, claims: &[(&str, u32, u32)]) -> Object {
@@ -29,26 +29,26 @@ fn state(node: &str, claims: &[(&str, u32, u32)]) -> Object {
     serde_json::from_value::<NodeAllocationState>(state).unwrap().into()
 }
 
-fn snapshot(states: Vec<Object>, last: &Snapshot) -> Snapshot {
+fn overview(states: Vec<Object>, last: &Overview) -> Overview {
     let mut cluster = Cluster::new(gpu_dra_crds::DraApi::Classic);
     cluster.observe(Change::Listed(Kind::NodeState, states));
-    cluster.snapshot(last)
+    cluster.overview(last)
 }
 
-fn ask(snapshot: &Snapshot, method: &str, target: &str, hosts: &[&str]) -> Response<String> {
+fn ask(overview: &Overview, method: &str, target: &str, hosts: &[&str]) -> Response<String> {
     let request = Request::builder().method(method).uri(target);
     let request =
         hosts.iter().fold(request, |request, host| request.header("host", host.as_bytes()));
-    answer(&request.body(()).unwrap(), snapshot)
+    answer(&request.body(()).unwrap(), overview)
 }
 
-fn page(snapshot: &Snapshot, query: &str) -> String {
-    ask(snapshot, "GET", &format!("/?{query}"), &["localhost"]).into_body()
+fn page(overview: &Overview, query: &str) -> String {
+    ask(overview, "GET", &format!("/?{query}"), &["localhost"]).into_body()
 }
 
 #[test]
 fn only_loopback_names_are_served() {
-    let status = |hosts: &[&str]| ask(&Snapshot::default(), "GET", "/", hosts).status();
+    let status = |hosts: &[&str]| ask(&Overview::default(), "GET", "/", hosts).status();
     for own in ["127.0.0.1:8080", "localhost:9", "LOCALHOST", "[::1]:80", "[::1]"] {
         assert_eq!(status(&[own]), 200, "{own}");
     }
@@ -79,7 +79,7 @@ fn nothing_can_be_written_and_every_answer_carries_the_policy() {
         ("DELETE", "/page.css", 405),
     ];
     for (method, target, status) in cases {
-        let response = ask(&Snapshot::default(), method, target, &["localhost"]);
+        let response = ask(&Overview::default(), method, target, &["localhost"]);
         assert_eq!(response.status(), status, "{method} {target}");
         let policy = response.headers()["content-security-policy"].to_str().unwrap();
         assert!(policy.starts_with("default-src 'none';") && !policy.contains("unsafe"));
@@ -89,8 +89,8 @@ fn nothing_can_be_written_and_every_answer_carries_the_policy() {
 #[test]
 fn a_row_has_a_cell_for_each_instance_and_each_empty_slice() {
     let row = |claims| {
-        let snapshot = snapshot(vec![state("n", claims)], &Snapshot::default());
-        let cells = snapshot.nodes[0].rows[0].cells.iter();
+        let overview = overview(vec![state("n", claims)], &Overview::default());
+        let cells = overview.nodes[0].rows[0].cells.iter();
         let cells = cells.map(|it| it.namespace.as_deref().unwrap_or(".").repeat(it.width as _));
         cells.collect::<Vec<_>>().join("|")
     };
@@ -104,19 +104,19 @@ fn a_reserved_slice_is_not_shown_as_free() {
     let Object::NodeState(mut node) = state("n", &[("a", 1, 1)]) else { unreachable!() };
     let gpu = node.status.allocatable_devices[0].gpu.as_mut().unwrap();
     gpu.reserved = vec![gpu_dra_crds::Placement { start: 0, size: 4 }];
-    let shown = page(&snapshot(vec![Object::NodeState(node)], &Snapshot::default()), "");
+    let shown = page(&overview(vec![Object::NodeState(node)], &Overview::default()), "");
     assert_eq!(shown.matches(r#"class="closed" title="reserved for a layout""#).count(), 3);
 }
 
 #[test]
 fn namespaces_differ_in_colour_and_keep_theirs_while_others_come_and_go() {
-    let colours = |snapshot: &Snapshot| {
-        let all = snapshot.namespaces.iter().map(|(name, it)| format!("{name}{}", it.colour));
+    let colours = |overview: &Overview| {
+        let all = overview.namespaces.iter().map(|(name, it)| format!("{name}{}", it.colour));
         all.collect::<Vec<_>>().join(" ")
     };
-    let first = snapshot(vec![state("n", &[("b", 0, 1), ("c", 1, 1)])], &Snapshot::default());
+    let first = overview(vec![state("n", &[("b", 0, 1), ("c", 1, 1)])], &Overview::default());
     assert_eq!(colours(&first), "b0 c1");
-    let second = snapshot(vec![state("n", &[("c", 1, 1), ("d", 2, 1), ("a", 3, 1)])], &first);
+    let second = overview(vec![state("n", &[("c", 1, 1), ("d", 2, 1), ("a", 3, 1)])], &first);
     assert_eq!(colours(&second), "a0 c1 d2");
     let style = include_str!("assets/page.css");
     assert!((0..COLOURS).all(|colour| style.contains(&format!(".c{colour} {{"))));
@@ -125,7 +125,7 @@ fn namespaces_differ_in_colour_and_keep_theirs_while_others_come_and_go() {
 #[test]
 fn all_words_of_a_search_must_match_one_cell_or_what_it_is_part_of() {
     let states = vec![state("n1", &[("ml", 0, 1), ("web", 1, 1)]), state("n10", &[("xml", 0, 1)])];
-    let snapshot = snapshot(states, &Snapshot::default());
+    let overview = overview(states, &Overview::default());
     let cases = [
         ("", 2),
         ("++N1+", 2),
@@ -137,7 +137,7 @@ fn all_words_of_a_search_must_match_one_cell_or_what_it_is_part_of() {
         ("%ff%00", 0),
     ];
     for (search, nodes) in cases {
-        let page = page(&snapshot, &format!("q={search}"));
+        let page = page(&overview, &format!("q={search}"));
         assert_eq!(page.matches("<article").count(), nodes, "{search}");
     }
 }
@@ -148,17 +148,17 @@ fn a_node_that_cannot_be_read_is_shown_as_unhealthy_until_it_goes() {
     let broken = Object::Malformed(Kind::NodeState, metadata, "missing field".into());
     let mut cluster = Cluster::new(gpu_dra_crds::DraApi::Classic);
     cluster.observe(Change::Applied(broken.clone()));
-    let shown = page(&cluster.snapshot(&Snapshot::default()), "q=is:unhealthy");
+    let shown = page(&cluster.overview(&Overview::default()), "q=is:unhealthy");
     assert!(shown.contains("cannot be read: missing field"));
     cluster.observe(Change::Deleted(broken));
-    let shown = page(&cluster.snapshot(&Snapshot::default()), "");
+    let shown = page(&cluster.overview(&Overview::default()), "");
     assert!(shown.contains("No node has reported its GPUs"));
 }
 
 /// Each node is unhealthy and has a namespace of its own, and each brings pods with a long cause.
-fn troubled(nodes: usize) -> Snapshot {
+fn troubled(nodes: usize) -> Overview {
     let node = |number| state(&format!("n{number:04}"), &[(&format!("t{number:04}"), 0, 1)]);
-    let mut snapshot = snapshot((0..nodes).map(node).collect(), &Snapshot::default());
+    let mut overview = overview((0..nodes).map(node).collect(), &Overview::default());
     let pod = |number: usize| Pending {
         namespace: "ml".into(),
         name: format!("ml/p{number:05}"),
@@ -167,8 +167,8 @@ fn troubled(nodes: usize) -> Snapshot {
             message: format!("{:04}{}", number / 8, "é".repeat(999)),
         },
     };
-    snapshot.pending = (0..nodes * 8).map(pod).collect();
-    snapshot
+    overview.pending = (0..nodes * 8).map(pod).collect();
+    overview
 }
 
 #[test]
@@ -181,13 +181,13 @@ fn the_page_is_no_larger_for_a_thousand_nodes_than_for_fifty() {
 
 #[test]
 fn every_node_is_on_one_page_and_a_wrong_page_number_shows_the_nearest() {
-    let snapshot = troubled(50);
-    let pages = [1, 2, 3].map(|number| page(&snapshot, &format!("page={number}")));
+    let overview = troubled(50);
+    let pages = [1, 2, 3].map(|number| page(&overview, &format!("page={number}")));
     for number in 0..50 {
         let heading = format!("n{number:04}</a></h3>");
         assert_eq!(pages.iter().filter(|page| page.contains(&heading)).count(), 1, "{heading}");
     }
     for (wrong, nearest) in [("0", 0), ("-1", 0), ("x", 0), ("18446744073709551615", 2)] {
-        assert_eq!(page(&snapshot, &format!("page={wrong}")), pages[nearest]);
+        assert_eq!(page(&overview, &format!("page={wrong}")), pages[nearest]);
     }
 }

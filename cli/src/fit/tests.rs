@@ -41,7 +41,7 @@ metadata: {name: serve}
 ";
 
 /// One node with 4 CPUs and an empty A30 in MIG mode.
-fn cluster(api: DraApi) -> Snapshot {
+fn cluster(api: DraApi) -> ClusterState {
     fn object<K: DeserializeOwned + Into<Object>>(value: Value) -> Vec<Object> {
         vec![serde_json::from_value::<K>(value).unwrap().into()]
     }
@@ -58,7 +58,7 @@ fn cluster(api: DraApi) -> Snapshot {
     let node = json!({"metadata": metadata, "status": {"conditions": ready, "allocatable": {"cpu": "4", "pods": "9"}}});
     let class =
         json!({"metadata": {"name": "gpu.nvidia.com"}, "driverName": "gpu.resource.nvidia.com"});
-    let mut snapshot = Snapshot::new(api);
+    let mut snapshot = ClusterState::new(api);
     snapshot.observe(Change::Listed(Kind::NodeState, object::<NodeAllocationState>(state)));
     snapshot.observe(Change::Listed(Kind::Node, object::<gpu_dra_model::Node>(node)));
     snapshot.observe(Change::Listed(Kind::Class, object::<ResourceClass>(class)));

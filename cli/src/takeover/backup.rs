@@ -21,7 +21,7 @@ pub struct Backup {
     pub cluster: String,
     /// Where gpu-dra runs.
     pub namespace: String,
-    pub phase: Phase,
+    pub phase: TakeoverPhase,
     /// NVIDIA's CRDs and NodeAllocationStates, as the API server gave them.
     pub definitions: Vec<Definition>,
     pub node_states: Vec<Value>,
@@ -29,7 +29,7 @@ pub struct Backup {
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all_fields = "camelCase")]
-pub enum Phase {
+pub enum TakeoverPhase {
     /// From here on this file may be the only copy of the ledgers.
     Saved,
     /// The ledgers are in the cluster again, where gpu-dra may change them.
@@ -51,7 +51,14 @@ impl Backup {
         definitions: Vec<Definition>,
         node_states: Vec<Value>,
     ) -> Self {
-        Self { version: VERSION, cluster, namespace, phase: Phase::Saved, definitions, node_states }
+        Self {
+            version: VERSION,
+            cluster,
+            namespace,
+            phase: TakeoverPhase::Saved,
+            definitions,
+            node_states,
+        }
     }
 
     pub fn load(path: &Path) -> Result<Option<Self>> {
@@ -90,7 +97,7 @@ impl Backup {
         write().with_context(|| format!("cannot write {path:?}; make room for it, or name a file in a writable folder with --backup"))
     }
 
-    pub fn enter(&mut self, phase: Phase, path: &Path) -> Result<()> {
+    pub fn enter(&mut self, phase: TakeoverPhase, path: &Path) -> Result<()> {
         self.phase = phase;
         self.store(path)
     }
@@ -124,7 +131,7 @@ mod tests {
     #[test]
     fn version_one_is_read_even_after_a_windows_editor_saved_it() {
         let clean = load(STORED_V1).unwrap().unwrap();
-        assert_eq!(clean.phase, Phase::Reverting { node_states: Vec::new(), source: None });
+        assert_eq!(clean.phase, TakeoverPhase::Reverting { node_states: Vec::new(), source: None });
         assert_eq!(
             load(&format!("\u{feff}{}", STORED_V1.replace('\n', "\r\n"))).unwrap(),
             Some(clean)

@@ -126,9 +126,7 @@ impl Cluster {
         }
         persist(&format!("delete CRD {name}"), async || {
             let left = self.definitions.get_opt(name).await?;
-            Ok(left.map_or(Ok(()), |_| {
-                Err("it is still there, perhaps because an object of it has a finalizer")
-            }))
+            Ok(left.map(|_| "it is still there, perhaps because an object of it has a finalizer"))
         })
         .await
     }
@@ -146,7 +144,7 @@ impl Cluster {
                     self.definitions.replace(name, &PostParams::default(), &present).await?
                 }
             };
-            Ok(Ok(()))
+            Ok(None)
         })
         .await
     }
@@ -167,7 +165,7 @@ impl Cluster {
             };
             // For a moment after a CRD changes, the API server goes by the old one and drops fields in silence.
             let is_whole = includes(&stored?.data, &content);
-            Ok(is_whole.then_some(()).ok_or("the API server does not store all of it"))
+            Ok((!is_whole).then_some("the API server does not store all of it"))
         })
         .await
     }
@@ -180,13 +178,13 @@ fn node_state_resource(version: &str) -> ApiResource {
 /// Repeats an attempt while it says why it is not done yet, or fails as calls do around a change of a CRD.
 async fn persist(
     what: &str,
-    attempt: impl AsyncFn() -> kube::Result<Result<(), &'static str>>,
+    attempt: impl AsyncFn() -> kube::Result<Option<&'static str>>,
 ) -> Result<()> {
     let deadline = Instant::now() + PATIENCE;
     loop {
         let (cause, may_pass) = match attempt().await {
-            Ok(Ok(())) => return Ok(()),
-            Ok(Err(not_yet)) => (not_yet.to_owned(), true),
+            Ok(None) => return Ok(()),
+            Ok(Some(not_yet)) => (not_yet.to_owned(), true),
             Err(kube::Error::Api(status)) => {
                 (status.message.clone(), matches!(status.code, 404 | 405 | 409 | 429 | 500..))
             }

@@ -111,6 +111,11 @@ impl<'a> Search<'a> {
         gpus
     }
 
+    /// For a search that answers several questions, each with the effort of a whole search.
+    pub fn renew_effort(&self) {
+        self.effort.set(EFFORT);
+    }
+
     pub fn fits_after(&self, node: &GpuNode, overlay: &Overlay) -> bool {
         self.place(node, &self.gpus(node, overlay)).is_some()
     }
@@ -228,8 +233,8 @@ impl<'a> Search<'a> {
         };
         (&ours.requests, &ours.selection, &ours.selectors, &ours.pinned)
             == (&theirs.requests, &theirs.selection, &theirs.selectors, &theirs.pinned)
-            && self.pod.map(|(_, pod)| &pod.constraints)
-                == other.pod.map(|(_, pod)| &pod.constraints)
+            && self.pod.map(|(_, pod)| &pod.node_constraints)
+                == other.pod.map(|(_, pod)| &pod.node_constraints)
             && is_simple(self)
             && is_simple(other)
     }

@@ -20,7 +20,7 @@ use gpu_dra_planner::{Capacity, Geometry};
 
 use hosts::Hosts;
 use matcher::DeviceMatcher;
-use node::Changes;
+use node::NodeChanges;
 pub use node::{GpuNode, Holding};
 pub use overlay::{Assignment, Overlay};
 use report::Report;
@@ -219,7 +219,7 @@ impl Snapshot {
     fn refresh(&mut self, name: &str) {
         let Some(node) = self.nodes.get_mut(name) else { return };
         name.clone_into(&mut node.name);
-        node.gpus = node.gpus_after(Changes::default());
+        node.gpus = node.gpus_after(NodeChanges::default());
         if node.report.is_none() && node.holdings.is_empty() && node.cordoned.is_empty() {
             self.nodes.remove(name);
         }

@@ -15,7 +15,9 @@ use k8s_openapi::api::core::v1::NodeSelector;
 use crate::cache::Cache;
 use crate::settings::Mode;
 use crate::snapshot::Snapshot;
+use crate::snapshot::matcher::EFFORT;
 use parents::{Entry, Family, GPU_CLAIM_NAME, MIG_CLAIM_NAME};
+use selection::Sources;
 pub use selection::{SelectedRequest, Selection};
 
 /// All unallocated claims of ours that belong to one workload. They get devices together or not at
@@ -76,7 +78,8 @@ impl Workload {
             selectors: Vec::new(),
             pinned: None,
         };
-        let mut pending = Vec::new();
+        let (mut pending, sources) =
+            (Vec::new(), Sources { cache, snapshot, effort: (EFFORT / 4).into() });
         for &(name, claim) in &entries {
             match &claim.state {
                 ClaimState::Foreign(nodes) => workload.selectors.extend(nodes.clone()),
@@ -90,15 +93,15 @@ impl Workload {
                         pending.push((name, claim));
                         workload.add_claim(name, claim, is_shareable(class, claim, cache));
                     } else {
-                        workload.add_device_claim(name, claim, cache, snapshot);
+                        workload.add_device_claim(name, claim, &sources);
                     }
                 }
             }
         }
-        if let Some((key, pod)) =
-            pod.filter(|_| entries.iter().all(|(_, it)| it.plain_for.is_none()))
-        {
-            workload.add_plain_requests(key, pod, cache, snapshot);
+        if let Some((key, pod)) = pod.filter(|_| {
+            mode == Mode::Scheduler && entries.iter().all(|(_, it)| it.plain_for.is_none())
+        }) {
+            workload.add_plain_requests(key, pod, &sources);
         }
         if workload.requests.is_ok() {
             let family = Family {
@@ -172,7 +175,7 @@ impl Workload {
     fn add_part(&mut self, part: Part, requests: &[Request], cache: &Cache) -> Result<(), Cause> {
         let (profile, can_be_divided) = match &part.parent {
             Parent::Request(index) => {
-                // A slice that is cut together with its parts need not be last_event.
+                // A slice that is cut together with its parts need not be told.
                 self.claims[*index].uninitialized = true;
                 let profile = match requests.get(*index).map(|request| &request.want) {
                     Some(Want::Slice { size: SliceSize::Profile(name), .. }) => {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpu_dra_crds::{AllocatedClaim, ClaimInfo, Handle, ParametersStatus};
 use gpu_dra_model::{Cause, Key, ParametersKind, Uid, Version, WorkloadId};
 
-/// A target has at most one in flight.
+/// One call to make. A target has at most one call in flight.
 #[derive(Debug)]
 pub struct Action {
     pub target: Target,

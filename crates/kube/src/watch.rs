@@ -29,7 +29,7 @@ const IF_FORBIDDEN: &str = "run `helm upgrade`, or `kubectl apply -f manifests/r
     for its folder classic or v1";
 
 /// Each item is a change, or why the watch has failed. It logs that and tries again by itself.
-type Changes = BoxStream<'static, Result<Change>>;
+type ChangeStream = BoxStream<'static, Result<Change>>;
 
 /// The DRA API that the cluster serves. The error says what is needed.
 pub async fn served_api(client: &Client) -> Result<DraApi> {
@@ -62,7 +62,7 @@ pub fn watch_all(
         (Kind::Node, _) => every::<Node>(*kind, client),
         (Kind::NodeState, _) => guarded::<NodeAllocationState>(*kind, states.clone()),
         (Kind::Pod, _) => watch::<Pod>(*kind, Api::all(all()), &(), running.clone(), Object::from),
-        (Kind::TaintRule, _) => stream::once(taint_rules(all())).flatten().boxed(),
+        (Kind::TaintRule, _) => stream::repeat(all()).then(taint_rules).flatten().boxed(),
     };
     stream::select_all(Kind::of(api).iter().map(of_kind))
 }
@@ -73,17 +73,17 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + '
 {
 }
 
-fn every<K: Watched + Into<Object>>(kind: Kind, client: &Client) -> Changes {
+fn every<K: Watched + Into<Object>>(kind: Kind, client: &Client) -> ChangeStream {
     watch::<K>(kind, Api::all(client.clone()), &(), Config::default(), K::into)
 }
 
 /// Opaque parameters may nest deeper than the parser reads, and must not stop their whole watch.
-fn shallow<K: Watched + Into<Object>>(kind: Kind, client: &Client) -> Changes {
+fn shallow<K: Watched + Into<Object>>(kind: Kind, client: &Client) -> ChangeStream {
     watch(kind, Api::all(client.clone()), &(), Config::default(), |Shallow::<K>(it)| it.into())
 }
 
 /// A custom resource may have been stored under another schema, and must not stop its whole watch.
-fn guarded<K: Watched + Into<Object>>(kind: Kind, api: Api<DeserializeGuard<K>>) -> Changes {
+fn guarded<K: Watched + Into<Object>>(kind: Kind, api: Api<DeserializeGuard<K>>) -> ChangeStream {
     watch(kind, api, &(), Config::default(), move |guard| match guard.0 {
         Ok(object) => object.into(),
         Err(bad) => Object::Malformed(kind, Box::new(bad.metadata), bad.error),
@@ -91,8 +91,10 @@ fn guarded<K: Watched + Into<Object>>(kind: Kind, api: Api<DeserializeGuard<K>>)
 }
 
 /// Most clusters serve none, and they only refine explanations. So where they are not served, or
-/// may not be read, there are none.
-async fn taint_rules(client: Client) -> Changes {
+/// may not be read, there are none. After any failure the stream ends, and the search starts over.
+async fn taint_rules(client: Client) -> ChangeStream {
+    let pause = stream::once(async { tokio::time::sleep(RETRY_PAUSE).await })
+        .flat_map(|()| stream::empty());
     for version in ["v1", "v1beta2", "v1alpha3"] {
         let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(
             "resource.k8s.io",
@@ -100,18 +102,21 @@ async fn taint_rules(client: Client) -> Changes {
             "DeviceTaintRule",
         ));
         let api = Api::<DynamicObject>::all_with(client.clone(), &kind);
-        let listed = api.list_metadata(&ListParams::default().limit(1)).await;
-        if !matches!(listed, Err(kube::Error::Api(status)) if [403, 404].contains(&status.code)) {
-            return watch(Kind::TaintRule, api, &kind, Config::default(), |it| {
-                let metadata = Box::new(it.metadata.clone());
-                let unreadable =
-                    |error| Object::Malformed(Kind::TaintRule, metadata, format!("{error}"));
-                serde_json::from_value(serde_json::json!(it))
-                    .map_or_else(unreadable, Object::TaintRule)
-            });
+        let first = ListParams::default().limit(1);
+        match tokio::time::timeout(DISCOVERY_TIMEOUT, api.list_metadata(&first)).await {
+            Ok(Ok(_)) => {}
+            Ok(Err(kube::Error::Api(status))) if [403, 404].contains(&status.code) => continue,
+            _ => return pause.boxed(),
         }
+        let rules = watch(Kind::TaintRule, api, &kind, Config::default(), |it| {
+            let metadata = Box::new(it.metadata.clone());
+            let unreadable =
+                |error| Object::Malformed(Kind::TaintRule, metadata, format!("{error}"));
+            serde_json::from_value(serde_json::json!(it)).map_or_else(unreadable, Object::TaintRule)
+        });
+        return rules.take_while(|it| future::ready(it.is_ok())).chain(pause).boxed();
     }
-    stream::iter([Ok(Change::Listed(Kind::TaintRule, Vec::new()))]).boxed()
+    stream::iter([Ok(Change::Listed(Kind::TaintRule, Vec::new()))]).chain(stream::pending()).boxed()
 }
 
 fn watch<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>(
@@ -120,7 +125,7 @@ fn watch<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>(
     of_type: &K::DynamicType,
     config: Config,
     convert: impl Fn(K) -> Object + Send + 'static,
-) -> Changes {
+) -> ChangeStream {
     let (plural, version) = (K::plural(of_type).into_owned(), K::api_version(of_type).into_owned());
     let describe = move |error: &watcher::Error, if_forbidden: &str| match error {
         watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 404 => {
@@ -171,5 +176,32 @@ impl Complaints {
             tracing::warn!("{message}");
             self.0 = Some((message, Instant::now()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::client::Body;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_passing_failure_is_not_taken_for_an_api_that_serves_taint_rules() {
+        let mut has_failed = false;
+        let api_server = tower::service_fn(move |request: http::Request<Body>| {
+            let fails = request.uri().path().ends_with("rules")
+                && !std::mem::replace(&mut has_failed, true);
+            future::ready(
+                http::Response::builder().status(if fails { 503 } else { 404 }).body(Body::empty()),
+            )
+        });
+        let changes = watch_all(&Client::new(api_server, "ml"), DraApi::V1, None);
+        let mut changes = changes.filter_map(|it| future::ready(it.ok()));
+
+        let first = tokio::time::timeout(Duration::from_secs(60), changes.next()).await;
+
+        assert!(
+            matches!(first, Ok(Some(Change::Listed(Kind::TaintRule, none))) if none.is_empty())
+        );
     }
 }

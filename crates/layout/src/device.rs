@@ -6,7 +6,7 @@ use std::fmt;
 use gpu_dra_crds::AllocatableGpu;
 use gpu_dra_planner::canonical_profile;
 
-use crate::Cause;
+use crate::RefusalCause;
 
 /// What a container can use: a compute instance in a GPU instance of some profile.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -81,9 +81,9 @@ impl PciId {
         Some(Self { device: number(device).filter(|&id| id > 0xffff)?, subsystem })
     }
 
-    pub fn matches(self, gpu: &AllocatableGpu) -> Result<bool, Cause> {
+    pub fn matches(self, gpu: &AllocatableGpu) -> Result<bool, RefusalCause> {
         let reported =
-            |id: &Option<String>| id.as_deref().and_then(number).ok_or(Cause::UnknownPciId);
+            |id: &Option<String>| id.as_deref().and_then(number).ok_or(RefusalCause::UnknownPciId);
         if reported(&gpu.pci_device_id)? != self.device {
             return Ok(false);
         }

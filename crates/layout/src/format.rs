@@ -7,7 +7,7 @@ use gpu_dra_crds::AllocatableGpu;
 use crate::device::{Device, Devices, PciId};
 use crate::refusal::quoted;
 use crate::yaml::{Field, Value, Yaml};
-use crate::{Cause, FileError};
+use crate::{FileError, RefusalCause};
 
 /// The configs of one file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,7 +74,7 @@ impl Entry {
         Ok(Self { filter, indexes, mig_enabled, devices })
     }
 
-    pub fn names(&self, gpu: &AllocatableGpu) -> Result<bool, Cause> {
+    pub fn names(&self, gpu: &AllocatableGpu) -> Result<bool, RefusalCause> {
         if self.indexes.as_ref().is_some_and(|indexes| !indexes.contains(&gpu.index)) {
             return Ok(false);
         }

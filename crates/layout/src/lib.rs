@@ -30,7 +30,7 @@ pub use export::export;
 pub use format::Layouts;
 pub use plan::{NodePlan, restore};
 pub use present::{Node, User};
-pub use refusal::{Cause, FileError, Refusal};
+pub use refusal::{FileError, Refusal, RefusalCause};
 
 /// On a Node: the name of the config that it should have.
 pub const CONFIG_LABEL: &str = "nvidia.com/mig.config";

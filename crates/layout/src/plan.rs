@@ -10,7 +10,7 @@ use crate::change::Change;
 use crate::format::Entry;
 use crate::present::Present;
 use crate::ways::{check_blindly, ways};
-use crate::{Arrangement, Cause, GpuPlan, Layouts, Node, Refusal, Slot, User, Wait};
+use crate::{Arrangement, GpuPlan, Layouts, Node, Refusal, RefusalCause, Slot, User, Wait};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -20,7 +20,7 @@ pub struct NodePlan {
 }
 
 /// By product and by the position of an entry, since a node's GPUs are mostly alike.
-type KnownWays<'a> = BTreeMap<(&'a str, usize), Result<Vec<Vec<Slot>>, Cause>>;
+type KnownWays<'a> = BTreeMap<(&'a str, usize), Result<Vec<Vec<Slot>>, RefusalCause>>;
 
 impl Layouts {
     /// The plan for a config, unless it fails on any GPU of the node.
@@ -28,7 +28,7 @@ impl Layouts {
         let refuse = |gpus, cause| Refusal { config: config.into(), gpus, cause: Box::new(cause) };
         let Some(entries) = self.configs.get(config) else {
             let known = self.names().map(|name| name.escape_debug().to_string()).collect();
-            return Err(refuse(Vec::new(), Cause::NoSuchConfig { known }));
+            return Err(refuse(Vec::new(), RefusalCause::NoSuchConfig { known }));
         };
         let reported_gpus = ReportedGpu::all(node.status, &mut Geometries::default());
         let (mut plan, mut failures) = (NodePlan::default(), Vec::new());
@@ -76,7 +76,7 @@ fn changes<'a>(
 fn entry_for<'e>(
     gpu: &AllocatableGpu,
     entries: &'e [Entry],
-) -> Result<Option<(usize, &'e Entry)>, Cause> {
+) -> Result<Option<(usize, &'e Entry)>, RefusalCause> {
     for (position, entry) in entries.iter().enumerate().rev() {
         if entry.names(gpu)? {
             return Ok(Some((position, entry)));
@@ -89,14 +89,14 @@ fn plan_gpu<'a>(
     change: &Change<'a>,
     (position, entry): (usize, &Entry),
     known: &mut KnownWays<'a>,
-) -> Result<Option<GpuPlan>, Cause> {
+) -> Result<Option<GpuPlan>, RefusalCause> {
     let product = change.gpu.product_name.as_str();
     let bare = Arrangement { mig_enabled: entry.mig_enabled, instances: Vec::new() };
     if change.gpu.mig_capable == Some(false) {
         // As in mig-parted, `all` means all that can.
         let is_meant = entry.mig_enabled && entry.indexes.is_some();
         return if is_meant {
-            Err(Cause::NotMigCapable { product: product.into() })
+            Err(RefusalCause::NotMigCapable { product: product.into() })
         } else {
             Ok(None)
         };
@@ -106,11 +106,11 @@ fn plan_gpu<'a>(
         _ if entry.devices.is_empty() => change.to(bare),
         Some(geometry) => {
             let ways = known.entry((product, position)).or_insert_with(|| place(geometry));
-            let instances = change.nearest(ways.as_ref().map_err(Cause::clone)?).to_vec();
+            let instances = change.nearest(ways.as_ref().map_err(RefusalCause::clone)?).to_vec();
             change.to(Arrangement { instances, ..bare })
         }
         None if change.gpu.mig_enabled => {
-            return Err(Cause::NoProfiles { product: product.into() });
+            return Err(RefusalCause::NoProfiles { product: product.into() });
         }
         None => {
             check_blindly(&entry.devices)?;
@@ -119,12 +119,12 @@ fn plan_gpu<'a>(
     }))
 }
 
-fn none_named(status: &NodeAllocationStateStatus) -> Cause {
+fn none_named(status: &NodeAllocationStateStatus) -> RefusalCause {
     let describe = |gpu: &AllocatableGpu| {
         format!("GPU {} ({})", gpu.index, gpu.pci_device_id.as_ref().unwrap_or(&gpu.product_name))
     };
     let present: Vec<_> = status.gpus().map(describe).collect();
-    if present.is_empty() { Cause::NoGpus } else { Cause::NoGpuNamed { present } }
+    if present.is_empty() { RefusalCause::NoGpus } else { RefusalCause::NoGpuNamed { present } }
 }
 
 impl NodePlan {

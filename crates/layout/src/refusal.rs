@@ -35,12 +35,12 @@ pub struct Refusal {
     pub config: String,
     /// The indexes of the GPUs that it fails on in this way.
     pub gpus: Vec<u32>,
-    pub cause: Box<Cause>,
+    pub cause: Box<RefusalCause>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-pub enum Cause {
+pub enum RefusalCause {
     #[error("there is no such config; the file has {}", .known.join(", "))]
     NoSuchConfig { known: Vec<String> },
     #[error("the node reports no GPU; see its Ready condition")]
@@ -79,13 +79,17 @@ impl Refusal {
     /// The cause, as one fixed word.
     pub fn reason(&self) -> &'static str {
         match *self.cause {
-            Cause::NoSuchConfig { .. } => "NoSuchConfig",
-            Cause::NoGpus | Cause::NoGpuNamed { .. } | Cause::UnknownPciId => "NoGpuNamed",
-            Cause::NotMigCapable { .. } => "NotMigCapable",
-            Cause::UnknownProfile { .. } | Cause::NoProfiles { .. } => "UnknownProfile",
-            Cause::TooManySlices { .. } | Cause::TooMuch { .. } | Cause::NoArrangement { .. } => {
-                "DoesNotFit"
+            RefusalCause::NoSuchConfig { .. } => "NoSuchConfig",
+            RefusalCause::NoGpus | RefusalCause::NoGpuNamed { .. } | RefusalCause::UnknownPciId => {
+                "NoGpuNamed"
             }
+            RefusalCause::NotMigCapable { .. } => "NotMigCapable",
+            RefusalCause::UnknownProfile { .. } | RefusalCause::NoProfiles { .. } => {
+                "UnknownProfile"
+            }
+            RefusalCause::TooManySlices { .. }
+            | RefusalCause::TooMuch { .. }
+            | RefusalCause::NoArrangement { .. } => "DoesNotFit",
         }
     }
 }

@@ -6,7 +6,7 @@ use gpu_dra_crds::Placement;
 use gpu_dra_planner::Geometry;
 
 use crate::device::{Device, Devices, describe};
-use crate::{Cause, Compute, Slot};
+use crate::{Compute, RefusalCause, Slot};
 
 /// Real models stay far below this. It bounds the work on a report that no GPU could give.
 const MAX_WAYS: usize = 8192;
@@ -19,7 +19,7 @@ pub(crate) fn ways(
     devices: &Devices,
     geometry: &Geometry,
     product: &str,
-) -> Result<Vec<Vec<Slot>>, Cause> {
+) -> Result<Vec<Vec<Slot>>, RefusalCause> {
     check_totals(devices, geometry, product)?;
     let mut ways = BTreeSet::from([Vec::new()]);
     for (device, &count) in devices.iter().rev() {
@@ -29,7 +29,10 @@ pub(crate) fn ways(
         }
     }
     if ways.is_empty() {
-        return Err(Cause::NoArrangement { product: product.into(), wanted: describe(devices) });
+        return Err(RefusalCause::NoArrangement {
+            product: product.into(),
+            wanted: describe(devices),
+        });
     }
     let mut ways = Vec::from_iter(ways);
     ways.sort_by_cached_key(|way| {
@@ -39,9 +42,9 @@ pub(crate) fn ways(
 }
 
 /// All that can be said of a GPU that tells its profiles only in MIG mode.
-pub(crate) fn check_blindly(devices: &Devices) -> Result<(), Cause> {
+pub(crate) fn check_blindly(devices: &Devices) -> Result<(), RefusalCause> {
     if compute_slices(devices) > MAX_COMPUTE_SLICES {
-        return Err(Cause::TooMuch { wanted: describe(devices) });
+        return Err(RefusalCause::TooMuch { wanted: describe(devices) });
     }
     Ok(())
 }
@@ -50,7 +53,7 @@ fn compute_slices(devices: &Devices) -> u64 {
     devices.iter().map(|(device, &count)| u64::from(device.slices) * u64::from(count)).sum()
 }
 
-fn check_totals(devices: &Devices, geometry: &Geometry, product: &str) -> Result<(), Cause> {
+fn check_totals(devices: &Devices, geometry: &Geometry, product: &str) -> Result<(), RefusalCause> {
     let mut memory = 0;
     for (device, &count) in devices {
         let first = geometry.placements(&device.profile).next();
@@ -58,7 +61,7 @@ fn check_totals(devices: &Devices, geometry: &Geometry, product: &str) -> Result
             let plain = geometry.profiles().map(String::from);
             let parts = (1..device.whole).map(|slices| Device { slices, ..device.clone() });
             let parts = parts.filter(exists).map(|part| part.to_string());
-            return Err(Cause::UnknownProfile {
+            return Err(RefusalCause::UnknownProfile {
                 product: product.into(),
                 profile: device.to_string(),
                 offered: if first.is_some() { parts.collect() } else { plain.collect() },
@@ -74,7 +77,7 @@ fn check_totals(devices: &Devices, geometry: &Geometry, product: &str) -> Result
         ("memory", memory, geometry.slices()),
     ];
     match totals.into_iter().find(|&(_, needed, available)| needed > available.into()) {
-        Some((kind, needed, available)) => Err(Cause::TooManySlices {
+        Some((kind, needed, available)) => Err(RefusalCause::TooManySlices {
             product: product.into(),
             wanted: describe(devices),
             kind,

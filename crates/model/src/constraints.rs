@@ -10,13 +10,13 @@ use crate::taint::Toleration;
 const SOFT_TAINT: &str = "PreferNoSchedule";
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Constraints {
+pub struct NodeConstraints {
     pub labels: BTreeMap<String, String>,
     pub affinity: Option<NodeSelector>,
     pub tolerations: Vec<Toleration>,
 }
 
-impl Constraints {
+impl NodeConstraints {
     pub fn allow(&self, name: &str, node: &NodeInfo) -> bool {
         self.labels.iter().all(|(key, value)| node.labels.get(key) == Some(value))
             && self.affinity.as_ref().is_none_or(|affinity| node.matches(name, affinity))

@@ -11,7 +11,7 @@ const MOST_DEVICES: i64 = 32;
 #[derive(Clone, Debug, Default)]
 pub struct DeviceClaim {
     pub requests: Vec<DeviceRequest>,
-    pub constraints: Vec<Constraint>,
+    pub constraints: Vec<AttributeConstraint>,
     /// What the agent will refuse in its configuration.
     pub config_error: Option<String>,
 }
@@ -19,18 +19,18 @@ pub struct DeviceClaim {
 #[derive(Clone, Debug, PartialEq)]
 pub struct DeviceRequest {
     pub name: String,
-    pub access: Access,
+    pub access: DeviceAccess,
     /// The first that can be had will do.
     pub alternatives: Vec<Alternative>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Access {
+pub enum DeviceAccess {
     #[default]
     Exclusive,
     /// Admin access, which takes nothing.
     Admin,
-    /// The same to whatever the node has.
+    /// Admin access to whatever the node has.
     AdminToAll,
 }
 
@@ -59,7 +59,7 @@ pub struct DeviceSelector {
 
 /// The devices must all have the same value of this attribute, or all different ones.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Constraint {
+pub struct AttributeConstraint {
     pub attribute: String,
     pub is_distinct: bool,
 }

@@ -21,5 +21,5 @@ pub use node::{Node, NodeInfo};
 pub use parameters::{Parameters, ParametersKind};
 pub use pod::{ClaimSource, Pod, PodInfo};
 pub use reason::{Cause, Reason};
-pub use resources::Needs;
+pub use resources::HostNeeds;
 pub use taint::{Taint, Toleration};

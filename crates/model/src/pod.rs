@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::NodeSelector;
 use serde::{Deserialize, Serialize};
 
-use crate::constraints::Constraints;
+use crate::constraints::NodeConstraints;
 use crate::key::{self, Uid};
-use crate::resources::{HostPort, Needs, Quantities, Resources};
+use crate::resources::{HostNeeds, HostPort, Quantities, Resources};
 use crate::taint::Toleration;
 
 gpu_dra_crds::resource! {
@@ -93,8 +93,8 @@ pub struct PodInfo {
     /// Affinities, spread or preferred nodes, which only the scheduler can weigh.
     pub has_scheduling_constraints: bool,
     pub has_volume_claims: bool,
-    pub needs: Needs,
-    pub constraints: Constraints,
+    pub needs: HostNeeds,
+    pub node_constraints: NodeConstraints,
 }
 
 #[derive(Debug, PartialEq)]
@@ -133,10 +133,10 @@ impl PodInfo {
             || pod_anti_affinity != PodAffinity::default()
             || !node_affinity.preferred_during_scheduling_ignored_during_execution.is_empty()
             || !spec.topology_spread_constraints.is_empty();
-        let constraints = if claims.is_empty() && needs.resources.extended().next().is_none() {
-            Constraints::default()
+        let node_constraints = if claims.is_empty() && needs.resources.extended().next().is_none() {
+            NodeConstraints::default()
         } else {
-            Constraints {
+            NodeConstraints {
                 labels: spec.node_selector,
                 affinity: node_affinity.required_during_scheduling_ignored_during_execution,
                 tolerations: spec.tolerations,
@@ -153,7 +153,7 @@ impl PodInfo {
             has_scheduling_constraints,
             has_volume_claims: spec.volumes.iter().any(|volume| *volume != Volume::default()),
             needs,
-            constraints,
+            node_constraints,
         })
     }
 }
@@ -182,8 +182,8 @@ impl ClaimEntry {
 impl PodSpec {
     /// The scheduler's sum: sidecars run beside everything that starts after them, and other init
     /// containers one at a time. What the pod itself requests stands in for that sum.
-    fn needs(&self) -> Needs {
-        let (mut running, mut peak) = (Needs::default(), Resources::default());
+    fn needs(&self) -> HostNeeds {
+        let (mut running, mut peak) = (HostNeeds::default(), Resources::default());
         for container in &self.init_containers {
             if container.restart_policy == "Always" {
                 running.add(&container.needs());
@@ -203,12 +203,12 @@ impl PodSpec {
 }
 
 impl Container {
-    fn needs(&self) -> Needs {
+    fn needs(&self) -> HostNeeds {
         let ports = self.ports.iter().filter(|port| port.host_port > 0).map(|port| HostPort {
             address: Some(port.host_ip.clone()).filter(|ip| !matches!(ip.as_str(), "" | "0.0.0.0")),
             protocol: port.protocol.clone().unwrap_or_else(|| "TCP".into()),
             number: port.host_port,
         });
-        Needs { resources: Resources::parse(&self.resources.requests), ports: ports.collect() }
+        HostNeeds { resources: Resources::parse(&self.resources.requests), ports: ports.collect() }
     }
 }

@@ -72,12 +72,12 @@ impl HostPort {
 
 /// What one pod, or several together, take from a node.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Needs {
+pub struct HostNeeds {
     pub resources: Resources,
     pub ports: Vec<HostPort>,
 }
 
-impl Needs {
+impl HostNeeds {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }

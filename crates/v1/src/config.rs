@@ -57,7 +57,7 @@ pub enum ConfigError {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Parameters {
+struct OpaqueParameters {
     api_version: String,
     kind: String,
     sharing: Option<SharingParameters>,
@@ -85,7 +85,7 @@ impl Config {
         {
             return Err(ConfigError::Unsupported { kind, purpose });
         }
-        let Parameters { api_version, kind, sharing } =
+        let OpaqueParameters { api_version, kind, sharing } =
             serde_path_to_error::deserialize(parameters)?;
         if api_version != API_VERSION || ![GPU_KIND, MIG_KIND].contains(&&*kind) {
             return Err(ConfigError::UnknownKind { kind, api_version });

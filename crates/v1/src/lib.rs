@@ -22,6 +22,6 @@ pub use config::{Config, ConfigError};
 pub use granted::{Granted, Refusal};
 pub use health::{Health, Healths, healths};
 pub use offer::Offer;
-pub use pool::{Write, emptied_former_pool, slices, writes};
+pub use pool::{SliceWrite, emptied_former_pool, slices, writes};
 pub use report::DeviceReport;
-pub use taint_rule::{TaintRule, TaintedDevices};
+pub use taint_rule::{TaintRule, TaintRuleSpec};

@@ -25,7 +25,7 @@ const COUNTERS_CONSUMED: usize = 1024;
 const COUNTER_SETS: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Write {
+pub enum SliceWrite {
     Create(ResourceSlice),
     Replace(ResourceSlice),
     Delete(String),
@@ -133,21 +133,21 @@ fn slice(
 
 /// What turns `published` into `wanted`; nothing if they say the same. A change to more than one
 /// slice raises the generation of all, so that the scheduler never mixes old with new.
-pub fn writes(wanted: &[ResourceSlice], published: &[ResourceSlice]) -> Vec<Write> {
+pub fn writes(wanted: &[ResourceSlice], published: &[ResourceSlice]) -> Vec<SliceWrite> {
     let latest = published.iter().map(|it| it.spec.pool.generation).max().unwrap_or(0);
     let at_generation = |generation| -> Vec<_> {
         let changed = wanted.iter().filter_map(|slice| {
             let mut spec = slice.spec.clone();
             spec.pool.generation = generation;
             match published.iter().find(|old| is_same_object(old, slice)) {
-                None => Some(Write::Create(ResourceSlice { spec, ..slice.clone() })),
+                None => Some(SliceWrite::Create(ResourceSlice { spec, ..slice.clone() })),
                 Some(old) if as_written(&old.spec) == as_written(&spec) => None,
-                Some(old) => Some(Write::Replace(ResourceSlice { spec, ..old.clone() })),
+                Some(old) => Some(SliceWrite::Replace(ResourceSlice { spec, ..old.clone() })),
             }
         });
         let spare = published.iter().filter(|old| !wanted.iter().any(|it| is_same_object(old, it)));
         changed
-            .chain(spare.filter_map(|old| old.metadata.name.clone()).map(Write::Delete))
+            .chain(spare.filter_map(|old| old.metadata.name.clone()).map(SliceWrite::Delete))
             .collect()
     };
     let in_place = at_generation(latest);

@@ -6,13 +6,13 @@ use serde::Deserialize;
 
 use gpu_dra_model::Taint;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct TaintRule {
     pub metadata: ObjectMeta,
     pub spec: TaintRuleSpec,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TaintRuleSpec {
     /// Without one, the rule applies to no device.
@@ -20,7 +20,7 @@ pub struct TaintRuleSpec {
     pub taint: Taint,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TaintedDevices {
     pub driver: Option<String>,

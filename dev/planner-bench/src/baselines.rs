@@ -29,9 +29,9 @@ impl<'a> AnyNodeFirstFit<'a> {
 }
 
 impl Placer for AnyNodeFirstFit<'_> {
-    type Spot = (usize, Mask);
+    type Assignment = (usize, Mask);
 
-    fn admit(&mut self, profile: usize) -> Option<Self::Spot> {
+    fn admit(&mut self, profile: usize) -> Option<Self::Assignment> {
         let mut nodes: Vec<usize> = (0..GPUS).step_by(GPUS_PER_NODE).collect();
         nodes.shuffle(&mut self.rng);
         let (gpu, position) =
@@ -43,7 +43,7 @@ impl Placer for AnyNodeFirstFit<'_> {
         Some((gpu, position))
     }
 
-    fn release(&mut self, (gpu, position): Self::Spot) {
+    fn release(&mut self, (gpu, position): Self::Assignment) {
         self.used[gpu] &= !position;
     }
 }
@@ -71,12 +71,12 @@ impl<'a> LeastLoss<'a> {
 }
 
 impl Placer for LeastLoss<'_> {
-    type Spot = (usize, Mask);
+    type Assignment = (usize, Mask);
 
-    fn admit(&mut self, profile: usize) -> Option<Self::Spot> {
-        let spots = (0..GPUS)
+    fn admit(&mut self, profile: usize) -> Option<Self::Assignment> {
+        let positions = (0..GPUS)
             .flat_map(|gpu| placements(self.profiles[profile]).map(move |at| (gpu, mask(at))));
-        let free = spots.filter(|&(gpu, position)| self.used[gpu] & position == 0);
+        let free = positions.filter(|&(gpu, position)| self.used[gpu] & position == 0);
         let (gpu, position) = free.min_by_key(|&(gpu, position)| {
             let before = self.room[self.used[gpu]];
             (before - self.room[self.used[gpu] | position], before)
@@ -85,7 +85,7 @@ impl Placer for LeastLoss<'_> {
         Some((gpu, position))
     }
 
-    fn release(&mut self, (gpu, position): Self::Spot) {
+    fn release(&mut self, (gpu, position): Self::Assignment) {
         self.used[gpu] &= !position;
     }
 }
@@ -103,7 +103,7 @@ impl<'a> FreeRepacking<'a> {
 }
 
 impl Placer for FreeRepacking<'_> {
-    type Spot = usize;
+    type Assignment = usize;
 
     fn admit(&mut self, profile: usize) -> Option<usize> {
         self.running[profile] += 1;

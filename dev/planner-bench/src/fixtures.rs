@@ -79,12 +79,12 @@ pub fn parent(count: u32) -> Request {
 
 /// The instances on one GPU, with the hardware's rules written out plainly and apart from the planner's.
 #[derive(Clone, Debug)]
-pub struct Card {
+pub struct ReferenceGpu {
     pub model: &'static Model,
     pub instances: Vec<(&'static models::Profile, Placement)>,
 }
 
-impl Card {
+impl ReferenceGpu {
     pub fn new(model: &'static Model) -> Self {
         Self { model, instances: Vec::new() }
     }

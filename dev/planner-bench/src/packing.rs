@@ -133,9 +133,9 @@ pub fn plain_profiles(model: &'static Model) -> Vec<&'static Profile> {
 }
 
 pub(crate) trait Placer {
-    type Spot;
-    fn admit(&mut self, profile: usize) -> Option<Self::Spot>;
-    fn release(&mut self, spot: Self::Spot);
+    type Assignment;
+    fn admit(&mut self, profile: usize) -> Option<Self::Assignment>;
+    fn release(&mut self, assignment: Self::Assignment);
 }
 
 pub struct Arrival {
@@ -191,7 +191,7 @@ pub fn percent_lost(stream: &[Arrival], admitted: impl IntoIterator<Item = bool>
 /// Releases what has ended, then tries to admit. `running` is keyed by the bits of the time to leave.
 fn serve<P: Placer>(
     placer: &mut P,
-    running: &mut BTreeMap<(u64, usize), P::Spot>,
+    running: &mut BTreeMap<(u64, usize), P::Assignment>,
     number: usize,
     arrival: &Arrival,
 ) -> bool {
@@ -200,8 +200,8 @@ fn serve<P: Placer>(
     {
         placer.release(ended.remove());
     }
-    let Some(spot) = placer.admit(arrival.profile) else { return false };
-    running.insert((arrival.leaves.to_bits(), number), spot);
+    let Some(assignment) = placer.admit(arrival.profile) else { return false };
+    running.insert((arrival.leaves.to_bits(), number), assignment);
     true
 }
 
@@ -228,9 +228,9 @@ impl Cluster {
 }
 
 impl Placer for Cluster {
-    type Spot = (usize, Placement);
+    type Assignment = (usize, Placement);
 
-    fn admit(&mut self, profile: usize) -> Option<Self::Spot> {
+    fn admit(&mut self, profile: usize) -> Option<Self::Assignment> {
         let pod = &self.requests[profile..=profile];
         self.planner.note_demand(pod);
         let (node, mut plan) =
@@ -242,7 +242,7 @@ impl Placer for Cluster {
         Some((gpu, placement))
     }
 
-    fn release(&mut self, (gpu, placement): Self::Spot) {
+    fn release(&mut self, (gpu, placement): Self::Assignment) {
         self.running[gpu].retain(|(_, other)| *other != placement);
         self.gpus[gpu] = self.empty.clone();
         for (profile, placement) in &self.running[gpu] {

@@ -10,7 +10,9 @@ use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
-use crate::fixtures::{Card, child, mig_gpus, parent, plain_gpus, slice, slice_with, whole};
+use crate::fixtures::{
+    ReferenceGpu, child, mig_gpus, parent, plain_gpus, slice, slice_with, whole,
+};
 use crate::packing::{GPUS_PER_NODE, busy_gpus};
 
 const ONE_CLAIM_TARGET: Duration = Duration::from_micros(200);
@@ -164,7 +166,7 @@ fn take_apart(
     let (mut gpus, mut loose) = (mig_gpus(count, model), Vec::new());
     let staying = rng.random_range(0.0..0.4);
     for (index, gpu) in gpus.iter_mut().enumerate() {
-        for (profile, placement) in Card::full(model, rng).instances {
+        for (profile, placement) in ReferenceGpu::full(model, rng).instances {
             if rng.random_bool(staying) || loose.len() == 56 {
                 gpu.occupy(profile.name, placement);
             } else {
@@ -228,7 +230,10 @@ pub fn families(rng: &mut StdRng, disturbed: bool) -> Case {
     }
     for gpu in 0..8 {
         loose.extend(
-            Card::full(A100, rng).instances.into_iter().map(|(profile, _)| (gpu, profile.name)),
+            ReferenceGpu::full(A100, rng)
+                .instances
+                .into_iter()
+                .map(|(profile, _)| (gpu, profile.name)),
         );
     }
     loose.shuffle(rng);

@@ -38,7 +38,7 @@ pub(crate) struct Pod {
     /// Pairs of the name in `spec.resourceClaims` and the claim's own name.
     pub claims: Vec<(String, String)>,
     /// It has a wish that only the scheduler can weigh.
-    pub has_wishes: bool,
+    pub has_scheduling_constraints: bool,
 }
 
 /// An object of a kind that changes.
@@ -75,7 +75,7 @@ impl From<Pod> for Object {
         let spec = json!({
             "nodeName": pod.node.unwrap_or_default(),
             "resourceClaims": pod.claims.iter().map(entry).collect::<Vec<_>>(),
-            "topologySpreadConstraints": vec![json!({}); pod.has_wishes.into()],
+            "topologySpreadConstraints": vec![json!({}); pod.has_scheduling_constraints.into()],
         });
         gpu_dra_model::Pod { metadata: pod.metadata, spec: parse(spec), ..Default::default() }
             .into()

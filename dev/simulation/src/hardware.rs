@@ -7,7 +7,7 @@ use gpu_dra_nvml::{
     self as nvml, ComputeInstance, ErrorKind, GpuInfo, GpuInstance, Placement, Process,
 };
 use nvml_sim::models::{Model, Profile};
-use planner_bench::fixtures::Card;
+use planner_bench::fixtures::ReferenceGpu;
 
 use crate::kubelet::Hold;
 
@@ -75,7 +75,7 @@ impl Gpu {
     pub fn cut(&mut self, profile: &str, at: Placement, maker: Maker) -> nvml::Result<usize> {
         let find = |name: &str| self.model.profile(name).ok_or(error(ErrorKind::InvalidArgument));
         let convert = |Placement { start, size }| gpu_dra_planner::Placement { start, size };
-        let mut card = Card::new(self.model);
+        let mut card = ReferenceGpu::new(self.model);
         for Instance { visible, .. } in &self.instances {
             card.instances.push((find(&visible.profile)?, convert(visible.placement)));
         }

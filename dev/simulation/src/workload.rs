@@ -100,13 +100,13 @@ impl World {
             node: (self.clock.chance(0.1) && !wanted.contains(&SHARED))
                 .then(|| self.nodes[node].name.clone()),
             claims: wanted.iter().map(|&entry| (entry.into(), claim_name(entry))).collect(),
-            has_wishes: self.clock.chance(0.2),
+            has_scheduling_constraints: self.clock.chance(0.2),
         });
         note!(
             self,
-            "{name} is created with {wanted:?}, node {:?}, wishes {}",
+            "{name} is created with {wanted:?}, node {:?}, scheduling_constraints {}",
             pod.node,
-            pod.has_wishes
+            pod.has_scheduling_constraints
         );
         for (parameters, claim) in &pod.claims {
             self.create_claim(claim, parameters, Some(&pod).filter(|_| claim != SHARED));

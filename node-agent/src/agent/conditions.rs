@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::Agent;
 use super::claims::Progress;
-use crate::Reason;
+use crate::NodeReason;
 use crate::claim_error::ClaimError;
 use crate::names::{named, slices};
 
@@ -53,8 +53,10 @@ impl Agent {
     fn why_not_ready(&self) -> Option<Failure> {
         let unwritable = self.journal.error().or(self.specs.listing_error());
         match &self.driver.outcome {
-            _ if self.config.dra_api.is_none() => Some(Reason::NoDraApi.because(DraApi::NEITHER)),
-            None => Some(Reason::Starting.because("the agent is loading NVML")),
+            _ if self.config.dra_api.is_none() => {
+                Some(NodeReason::NoDraApi.because(DraApi::NEITHER))
+            }
+            None => Some(NodeReason::Starting.because("the agent is loading NVML")),
             Some(Err(failure)) => Some(failure.clone()),
             Some(Ok(_)) => {
                 let disk = unwritable.map(|error| ClaimError::CannotWrite(error.into()).failure());
@@ -66,10 +68,12 @@ impl Agent {
     /// A GPU that has worked and then faults is reported by itself, so that its pods hear of it.
     fn why_no_gpu_is_usable(&self) -> Option<Failure> {
         let causes = self.gpus.iter().map(|gpu| {
-            let starting =
-                || gpu.scan.is_none().then(|| Reason::Starting.because("it has not answered yet"));
+            let starting = || {
+                gpu.scan.is_none().then(|| NodeReason::Starting.because("it has not answered yet"))
+            };
             let cause = self.defect(gpu).or_else(starting)?;
-            (gpu.scan.is_none() || cause.reason == Reason::MigModePending.as_ref()).then_some(cause)
+            (gpu.scan.is_none() || cause.reason == NodeReason::MigModePending.as_ref())
+                .then_some(cause)
         });
         let first = causes.collect::<Option<Vec<_>>>()?.into_iter().next()?;
         Some(Failure { message: format!("no GPU is usable. GPU 0: {}", first.message), ..first })
@@ -84,7 +88,7 @@ impl Agent {
                 scan.info.index,
                 errors.join(", and ")
             );
-            Reason::QueryFailed.because(message)
+            NodeReason::QueryFailed.because(message)
         }))
     }
 
@@ -92,7 +96,7 @@ impl Agent {
         summarise(self.gpus.iter().enumerate().filter_map(|(index, gpu)| {
             let (_, cause) = gpu.failed_switch.as_ref()?;
             let message = format!("GPU {index} could not change MIG mode, and keeps its own for five minutes: {cause}.");
-            Some(Reason::SwitchFailed.because(message))
+            Some(NodeReason::SwitchFailed.because(message))
         }))
     }
 
@@ -102,7 +106,7 @@ impl Agent {
             "the {product} is a vGPU, which its guest cannot partition; claim it as it is, or have \
              the host give this VM another vGPU profile or pass the GPU through"
         );
-        Some(Reason::VgpuGuest.because(message))
+        Some(NodeReason::VgpuGuest.because(message))
     }
 
     fn device_plugin(&self) -> Option<Failure> {
@@ -112,7 +116,7 @@ impl Agent {
              device; keep NVIDIA's device plugin off this node, or cordon the GPUs that it serves",
             resources.join(", ")
         );
-        Some(Reason::DevicePlugin.because(message))
+        Some(NodeReason::DevicePlugin.because(message))
     }
 
     fn unhealthy_gpus(&self, inventory: &NodeAllocationStateStatus) -> Option<Failure> {
@@ -154,7 +158,7 @@ impl Agent {
                 Some(format!("{what} {profile} at {at} of {gpu} cannot be destroyed yet: {error}."))
             })
         });
-        summarise(claims.chain(instances).map(|message| Reason::InUse.because(message)))
+        summarise(claims.chain(instances).map(|message| NodeReason::InUse.because(message)))
     }
 }
 

@@ -8,7 +8,7 @@ use gpu_dra_crds::{Failure, Placement, Slice};
 use gpu_dra_nvml::{self as nvml, ErrorKind, GpuInstance};
 
 use super::{Agent, Retry, Turn};
-use crate::{Driver, GpuStep, Now, Reason, Scan, Step};
+use crate::{Driver, GpuStep, NodeReason, Now, Scan, Step};
 
 const RELOAD_PERIOD: Duration = Duration::from_secs(2);
 
@@ -100,10 +100,10 @@ impl Gpu {
         }
         let error = self.failure?;
         Some(match error.kind {
-            ErrorKind::Lost => Reason::Lost.because(error),
-            ErrorKind::NoPermission => Reason::NoPermission.because(error),
-            ErrorKind::ResetRequired => Reason::ResetNeeded.because(error),
-            _ => Reason::QueryFailed.because(format!("{error}; see the node's kernel log")),
+            ErrorKind::Lost => NodeReason::Lost.because(error),
+            ErrorKind::NoPermission => NodeReason::NoPermission.because(error),
+            ErrorKind::ResetRequired => NodeReason::ResetNeeded.because(error),
+            _ => NodeReason::QueryFailed.because(format!("{error}; see the node's kernel log")),
         })
     }
 }
@@ -139,7 +139,7 @@ pub(super) fn sole_device(instance: &GpuInstance) -> Option<&nvml::ComputeInstan
 fn not_responding() -> Failure {
     let message =
         "an NVML call does not return; see the node's kernel log, and reboot it if this lasts";
-    Reason::NotResponding.because(message)
+    NodeReason::NotResponding.because(message)
 }
 
 impl Agent {
@@ -178,7 +178,7 @@ impl Agent {
                      `kubectl label node {} {PAUSED_LABEL}-`",
                     self.config.node
                 );
-                self.driver.outcome = Some(Err(Reason::Paused.because(message)));
+                self.driver.outcome = Some(Err(NodeReason::Paused.because(message)));
             }
             (None, _) => {
                 if turn.reached(self.driver.next_load) {

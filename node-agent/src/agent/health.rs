@@ -7,7 +7,7 @@ use super::Agent;
 use super::gpus::Gpu;
 use crate::checkpoint::Fault;
 use crate::names::on_or_off;
-use crate::{NodeSettings, Now, Reason};
+use crate::{NodeReason, NodeSettings, Now};
 
 const XID_OFF_THE_BUS: u64 = 79;
 
@@ -89,7 +89,7 @@ impl Agent {
             self.layout.gpu(scan).filter(|it| it.withdraws).map(|it| it.target.mig_enabled);
         let mode = on_or_off(switching.or(laid_out).or(self.coming_mode(gpu, scan))?);
         let message = format!("MIG is turned {mode} as soon as nothing uses it");
-        Some(Reason::Reconfiguring.because(message))
+        Some(NodeReason::Reconfiguring.because(message))
     }
 
     fn cordon(&self, gpu: &Gpu) -> Option<Failure> {
@@ -97,7 +97,7 @@ impl Agent {
         let uuid = self.settings.as_ref()?.cordoned.get(&gpu.scan.as_ref()?.info.uuid)?;
         let message =
             format!("it is cordoned; `kubectl gpu uncordon {node} {uuid}` brings it back");
-        Some(Reason::Cordoned.because(message))
+        Some(NodeReason::Cordoned.because(message))
     }
 
     /// What is wrong with the GPU itself.
@@ -110,28 +110,30 @@ impl Agent {
         let (fault, health) = (self.checkpoint.faults.get(&scan.info.uuid), scan.health);
         let (reason, cause, remedy) = match (fault, scan.mig_pending) {
             (Some(Fault { xid: Some(xid), time, .. }), _) => {
-                (Reason::Xid, format!("XID {xid} at {time:.0}"), REMEDY)
+                (NodeReason::Xid, format!("XID {xid} at {time:.0}"), REMEDY)
             }
             (Some(Fault { time, .. }), _) => {
-                (Reason::EccError, format!("uncorrectable memory error at {time:.0}"), REMEDY)
+                (NodeReason::EccError, format!("uncorrectable memory error at {time:.0}"), REMEDY)
             }
             (None, Some(pending)) => {
                 let cause =
                     format!("turning MIG {} waits for a reset{}", on_or_off(pending), gpu.holders);
-                (Reason::MigModePending, cause, "reset the GPU or reboot the node")
+                (NodeReason::MigModePending, cause, "reset the GPU or reboot the node")
             }
-            _ if health.row_remap_failed => {
-                (Reason::EccError, "a bad memory row cannot be replaced".into(), "replace the GPU")
-            }
+            _ if health.row_remap_failed => (
+                NodeReason::EccError,
+                "a bad memory row cannot be replaced".into(),
+                "replace the GPU",
+            ),
             _ if health.uncorrected_ecc_errors > 0 || health.row_remap_pending => {
-                (Reason::EccError, "it has had uncorrectable memory errors".into(), REMEDY)
+                (NodeReason::EccError, "it has had uncorrectable memory errors".into(), REMEDY)
             }
             _ if health.recovery_needed => {
-                (Reason::ResetNeeded, "the driver asks for a recovery".into(), REMEDY)
+                (NodeReason::ResetNeeded, "the driver asks for a recovery".into(), REMEDY)
             }
             _ => {
                 let remedy = "see the node's kernel log. It is tried again within a minute";
-                (Reason::CreateFailing, gpu.create_broken?.1.to_string(), remedy)
+                (NodeReason::CreateFailing, gpu.create_broken?.1.to_string(), remedy)
             }
         };
         Some(reason.because(format!("{cause}; {remedy}")))

@@ -20,7 +20,7 @@ use super::hardware::Work;
 use super::{Agent, Retry, Turn};
 use crate::checkpoint::LayoutChange;
 use crate::names::is_readable;
-use crate::{GpuStep, Now, Reason, Scan, Step, StepResult};
+use crate::{GpuStep, NodeReason, Now, Scan, Step, StepResult};
 
 const PODS_PERIOD: Duration = Duration::from_secs(15);
 /// How long the watch may take to show the label that we set.
@@ -56,10 +56,11 @@ impl Layout {
     pub fn see_file(&mut self, data: StepResult<BTreeMap<String, String>>) {
         let parse = |data: BTreeMap<_, _>| {
             let layouts = Layouts::from_config_map(&data);
-            let layouts = layouts.map_err(|error| Reason::InvalidConfig.because(error))?;
+            let layouts = layouts.map_err(|error| NodeReason::InvalidConfig.because(error))?;
             Ok((Arc::new(layouts), digest(data.values())))
         };
-        self.file = Some(data.map_err(|error| Reason::NoConfigMap.because(error)).and_then(parse));
+        self.file =
+            Some(data.map_err(|error| NodeReason::NoConfigMap.because(error)).and_then(parse));
     }
 
     pub fn gpu(&self, scan: &Scan) -> Option<&GpuPlan> {
@@ -283,7 +284,7 @@ impl Agent {
             self.layout.rollback.failed(message, now);
         } else {
             change.failure =
-                Some(Reason::StepFailed.because(format!("config \"{name}\", {message}")));
+                Some(NodeReason::StepFailed.because(format!("config \"{name}\", {message}")));
             self.layout.rollback = Retry::default();
         }
     }
@@ -298,7 +299,7 @@ impl Agent {
                 Some(_) => unfinished.map(|plan| self.describe(plan)),
             };
             let pending =
-                cause.map(|it| Reason::Pending.because(format!("config \"{name}\": {it}")));
+                cause.map(|it| NodeReason::Pending.because(format!("config \"{name}\": {it}")));
             return Some(self.layout.refusal.clone().or(pending));
         };
         let stuck = self.layout.rollback.lasting().map_or(String::new(), |it| format!(" ({it})"));
@@ -332,7 +333,7 @@ impl Agent {
         let is_undoing = change.is_some_and(|it| it.failure.is_some() && !it.before.is_empty());
         let state = match (&*condition.status, &*condition.reason) {
             ("True", _) => State::Success,
-            (_, reason) if reason == Reason::Pending.as_ref() || is_undoing => State::Pending,
+            (_, reason) if reason == NodeReason::Pending.as_ref() || is_undoing => State::Pending,
             _ => State::Failed,
         };
         let is_current = self.layout_condition().is_some_and(|now| {

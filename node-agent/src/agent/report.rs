@@ -9,7 +9,7 @@ use gpu_dra_crds::{
 
 use super::debounce::Debounce;
 use super::{Agent, Retry, Turn};
-use crate::{GpuStep, Now, Reason, Step, StepResult, Stored};
+use crate::{GpuStep, NodeReason, Now, Step, StepResult, Stored};
 
 /// Every write raises the version that the controller's next ledger write depends on. So changes
 /// are gathered for a moment, and for longer while the hardware is still changing.
@@ -49,7 +49,7 @@ impl Report {
             checkpoint_damage: stored
                 .damage
                 .as_ref()
-                .map(|damage| Reason::Unreadable.because(damage)),
+                .map(|damage| NodeReason::Unreadable.because(damage)),
             ..Self::default()
         }
     }
@@ -125,7 +125,7 @@ impl Agent {
             if restores && !prepared.inherited && self.ledger.contains_key(uid) {
                 self.report
                     .checkpoint_damage
-                    .get_or_insert_with(|| Reason::Missing.because(MISSING));
+                    .get_or_insert_with(|| NodeReason::Missing.because(MISSING));
             }
         }
         self.report.seen = Some((metadata.resource_version.unwrap_or_default(), status));

@@ -1,4 +1,4 @@
-//! The DRA API for `resource.k8s.io/v1`, where the scheduler allocates.
+//! The adapter for `resource.k8s.io/v1`, where the scheduler allocates.
 //!
 //! The claims that name this node take the ledger's place, and the status is published a second
 //! time, as ResourceSlices. All between the two is the same as on classic DRA.

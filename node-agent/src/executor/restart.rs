@@ -1,4 +1,4 @@
-//! Starts the program anew in the same process: to open another DRA API, or to let go of the
+//! Starts the program anew in the same process: to use another DRA API, or to let go of the
 //! NVIDIA driver.
 //!
 //! Unloading the library would not do: a thread inside a call, or a file that NVML keeps open after

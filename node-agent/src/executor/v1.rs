@@ -6,7 +6,7 @@ use std::fmt::Debug;
 use gpu_dra_agent::{Event, LiveClaim, StepError, StepResult};
 use gpu_dra_crds::{ClaimInfo, Shallow};
 use gpu_dra_v1::names::DRIVER;
-use gpu_dra_v1::{Abilities, DeviceReport, Granted, Write};
+use gpu_dra_v1::{Abilities, DeviceReport, Granted, SliceWrite};
 use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceSlice};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
@@ -102,19 +102,19 @@ impl Api {
         request("create a ResourceSlice", probe).await.map(|stored| Abilities::of(&stored))
     }
 
-    pub async fn write_slices(&self, writes: Vec<Write>) -> StepResult {
+    pub async fn write_slices(&self, writes: Vec<SliceWrite>) -> StepResult {
         let (slices, options) = (self.slices(), PostParams::default());
         for write in writes {
             let write = async {
                 match write {
-                    Write::Create(mut slice) => {
+                    SliceWrite::Create(mut slice) => {
                         slice.metadata.owner_references = self.owner().await?;
                         slices.create(&options, &slice).await.map(drop)
                     }
-                    Write::Replace(slice) => {
+                    SliceWrite::Replace(slice) => {
                         slices.replace(&slice.name_any(), &options, &slice).await.map(drop)
                     }
-                    Write::Delete(name) => {
+                    SliceWrite::Delete(name) => {
                         slices.delete(&name, &DeleteParams::default()).await.map(drop)
                     }
                 }

@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
-use gpu_dra_agent::{CommonEditsCheck, Reason};
+use gpu_dra_agent::{CommonEditsCheck, NodeReason};
 use gpu_dra_crds::Failure;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -77,7 +77,7 @@ impl CommonEdits {
              `modprobe nvidia-uvm` where the driver is installed",
             self.proc_root.join("devices").display()
         );
-        nodes.control().map_err(|_| Reason::UvmNotLoaded.because(message))
+        nodes.control().map_err(|_| NodeReason::UvmNotLoaded.because(message))
     }
 }
 
@@ -88,7 +88,7 @@ fn no_libraries(driver: &Installation) -> Option<Failure> {
         driver.driver.version,
         driver.root.on_host.display()
     );
-    driver.files.library("libcuda.so.1").is_none().then(|| Reason::NoLibcuda.because(message))
+    driver.files.library("libcuda.so.1").is_none().then(|| NodeReason::NoLibcuda.because(message))
 }
 
 fn no_hook(cause: anyhow::Error) -> Failure {
@@ -97,7 +97,7 @@ fn no_hook(cause: anyhow::Error) -> Failure {
          torch.compile look: {cause}. Set --hook-root to a folder that programs can run from, or \
          --cdi-hook to NVIDIA's nvidia-cdi-hook"
     );
-    Reason::NoHook.because(message)
+    NodeReason::NoHook.because(message)
 }
 
 fn edits(driver: &Installation, nodes: &[Node], hook: Option<&Hook>) -> Value {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use gpu_dra_agent::{Driver, Reason};
+use gpu_dra_agent::{Driver, NodeReason};
 use gpu_dra_crds::Failure;
 use gpu_dra_nvml::{ErrorKind, LoadError, Nvml};
 use gpu_dra_sharing::Programs;
@@ -35,7 +35,7 @@ impl Installation {
         })?;
         if gpu_count == 0 {
             let message = "the NVIDIA driver sees no GPU; check `lspci` and the node's kernel log";
-            return Err(Reason::NoDevices.because(message));
+            return Err(NodeReason::NoDevices.because(message));
         }
         // NVML starts only if the version in its file's name is the kernel module's.
         let by_name = || Some(nvml_file.to_str()?.rsplit_once(".so.")?.1.to_owned());
@@ -64,23 +64,23 @@ fn find_nvml(root: &DriverRoot) -> Result<PathBuf, Failure> {
             root.on_host.display(),
             tried.join(", ")
         );
-        Reason::LibraryNotFound.because(message)
+        NodeReason::LibraryNotFound.because(message)
     })
 }
 
 fn explain(error: &LoadError, proc_root: &Path) -> Failure {
     let reason = match error {
-        LoadError::NotFound { .. } => Reason::LibraryNotFound,
+        LoadError::NotFound { .. } => NodeReason::LibraryNotFound,
         LoadError::Init { cause, .. } => match cause.kind {
-            ErrorKind::DriverNotLoaded => Reason::DriverNotLoaded,
-            ErrorKind::VersionMismatch => Reason::DriverMismatch,
-            ErrorKind::NoPermission => Reason::NoPermission,
-            _ => Reason::NvmlFailed,
+            ErrorKind::DriverNotLoaded => NodeReason::DriverNotLoaded,
+            ErrorKind::VersionMismatch => NodeReason::DriverMismatch,
+            ErrorKind::NoPermission => NodeReason::NoPermission,
+            _ => NodeReason::NvmlFailed,
         },
-        _ => Reason::LibraryUnloadable,
+        _ => NodeReason::LibraryUnloadable,
     };
     let mut message = error.to_string();
-    if reason == Reason::DriverNotLoaded && has_nvidia_device(proc_root) == Some(false) {
+    if reason == NodeReason::DriverNotLoaded && has_nvidia_device(proc_root) == Some(false) {
         message += ". The node's PCI bus has no NVIDIA device, so first give it a GPU, or keep the agent off it";
     }
     reason.because(message)

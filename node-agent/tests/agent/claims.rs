@@ -33,7 +33,7 @@ fn an_instance_is_made_before_prepare_which_then_takes_no_step_but_its_answer() 
 }
 
 /// A claim for each of the first three slices, a little apart, with time to cut each.
-fn node_in_a_rush() -> Node {
+fn node_in_a_burst() -> Node {
     let mut node = Node::new();
     node.run(5);
     node.done.clear();
@@ -46,8 +46,8 @@ fn node_in_a_rush() -> Node {
 }
 
 #[test]
-fn while_claims_pour_in_the_status_waits_for_a_lull() {
-    let mut node = node_in_a_rush();
+fn while_claims_pour_in_the_status_is_debounced() {
+    let mut node = node_in_a_burst();
     assert_eq!(node.status().prepared_claims.len(), 1);
 
     node.run(1);
@@ -58,20 +58,20 @@ fn while_claims_pour_in_the_status_waits_for_a_lull() {
 
 #[test]
 fn a_failure_or_a_release_is_reported_even_while_claims_pour_in() {
-    let mut node = node_in_a_rush();
+    let mut node = node_in_a_burst();
     node.allocate("misfit", slice(3, 2));
     node.run_for(Duration::from_millis(100));
     assert_eq!(node.failure("misfit"), Some("UnknownProfile"));
 
-    let mut node = node_in_a_rush();
+    let mut node = node_in_a_burst();
     node.deallocate("a");
     node.run_for(Duration::from_millis(100));
     assert_eq!(Vec::from_iter(node.status().prepared_claims.keys()), ["b", "c"]);
 }
 
 #[test]
-fn a_claim_that_leaves_the_ledger_in_a_rush_with_its_container_alive_is_reported_at_once() {
-    let mut node = node_in_a_rush();
+fn a_claim_that_leaves_the_ledger_in_a_burst_with_its_container_alive_is_reported_at_once() {
+    let mut node = node_in_a_burst();
     node.prepare("c").unwrap();
     node.delist("c");
     node.run_for(Duration::from_millis(100));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gpu_dra_agent::{Event, LiveClaim, StepError, StepResult};
 use gpu_dra_crds::DraApi;
-use gpu_dra_v1::{Abilities, Counters, DeviceReport, Granted, Write};
+use gpu_dra_v1::{Abilities, Counters, DeviceReport, Granted, SliceWrite};
 use k8s_openapi::api::resource::v1::{Device, ResourceClaim, ResourceSlice};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
@@ -92,14 +92,16 @@ impl Node {
         self.observe(Event::Slices(self.v1.slices.clone()));
     }
 
-    pub fn write_slices(&mut self, writes: Vec<Write>) -> StepResult {
+    pub fn write_slices(&mut self, writes: Vec<SliceWrite>) -> StepResult {
         if self.v1.refuses_slices {
             return Err(StepError::Failed("forbidden".into()));
         }
         for write in writes {
             let (name, mut slice) = match write {
-                Write::Create(it) | Write::Replace(it) => (it.metadata.name.clone(), Some(it)),
-                Write::Delete(name) => (Some(name), None),
+                SliceWrite::Create(it) | SliceWrite::Replace(it) => {
+                    (it.metadata.name.clone(), Some(it))
+                }
+                SliceWrite::Delete(name) => (Some(name), None),
             };
             let devices = slice.iter_mut().flat_map(|it| &mut it.spec.devices).flatten();
             devices.for_each(|it| drop(it.taints.take_if(|_| !self.v1.abilities.taints)));

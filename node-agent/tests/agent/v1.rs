@@ -1,4 +1,4 @@
-//! The agent behind the DRA API for `resource.k8s.io/v1`.
+//! The agent behind the adapter for `resource.k8s.io/v1`.
 
 use gpu_dra_agent::{Event, ExistingMig, GpuStep, Step, StepError};
 use gpu_dra_crds::AllocatedClaim;

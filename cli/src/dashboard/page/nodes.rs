@@ -7,8 +7,8 @@ use maud::{Markup, html};
 
 use super::{Text, fact_link, more, number};
 use crate::dashboard::map::{Cell, Look, Row};
+use crate::dashboard::overview::{Node, Overview};
 use crate::dashboard::search::{Keywords, Query, link};
-use crate::dashboard::snapshot::{Node, Snapshot};
 use crate::status::text;
 
 const NODES_PER_PAGE: usize = 24;
@@ -16,12 +16,12 @@ const NODES_PER_PAGE: usize = 24;
 const MAX_GPUS: usize = 64;
 const MAX_NAMESPACES: usize = 20;
 
-pub fn section(snapshot: &Snapshot, found: &[&Node], query: &Query) -> Markup {
+pub fn section(overview: &Overview, found: &[&Node], query: &Query) -> Markup {
     let pages = found.len().div_ceil(NODES_PER_PAGE).max(1);
     let page = query.page.min(pages);
     let shown = found.chunks(NODES_PER_PAGE).nth(page - 1).unwrap_or_default();
     let before = (page - 1) * NODES_PER_PAGE;
-    let pen = Pen { snapshot, query };
+    let pen = Pen { overview, query };
     html! {
         section.stack {
             .spread {
@@ -44,7 +44,7 @@ pub fn section(snapshot: &Snapshot, found: &[&Node], query: &Query) -> Markup {
             }
             (pen.legend())
             #nodes { @for node in shown { (pen.node(node, found.len() == 1)) } }
-            @if snapshot.nodes.is_empty() {
+            @if overview.nodes.is_empty() {
                 p { "No node has reported its GPUs. Is gpu-dra-agent running? Try " code { "kubectl gpu doctor" } "." }
             } @else if found.is_empty() {
                 p { "No node matches the search." }
@@ -54,14 +54,14 @@ pub fn section(snapshot: &Snapshot, found: &[&Node], query: &Query) -> Markup {
 }
 
 struct Pen<'a> {
-    snapshot: &'a Snapshot,
+    overview: &'a Overview,
     query: &'a Query,
 }
 
 impl Pen<'_> {
     /// The namespaces that hold most, in the order of their names.
     fn legend(&self) -> Markup {
-        let mut namespaces = Vec::from_iter(&self.snapshot.namespaces);
+        let mut namespaces = Vec::from_iter(&self.overview.namespaces);
         namespaces.sort_by_key(|(_, tenancy)| Reverse(tenancy.cells));
         namespaces.truncate(MAX_NAMESPACES);
         namespaces.sort_by_key(|(name, _)| *name);
@@ -70,7 +70,7 @@ impl Pen<'_> {
                 @for (name, tenancy) in namespaces {
                     span class={ "c" (tenancy.colour) } { (fact_link("namespace", name)) }
                 }
-                span.faint { (more(self.snapshot.namespaces.len(), MAX_NAMESPACES)) }
+                span.faint { (more(self.overview.namespaces.len(), MAX_NAMESPACES)) }
             }
         }
     }
@@ -117,7 +117,7 @@ impl Pen<'_> {
             Look::Changing => ("changing", &*cell.holder),
             Look::Foreign => ("foreign", &*cell.holder),
         };
-        let tenancy = cell.namespace.as_ref().and_then(|it| self.snapshot.namespaces.get(it));
+        let tenancy = cell.namespace.as_ref().and_then(|it| self.overview.namespaces.get(it));
         let label = format!("{} {holder}", cell.profile);
         // The style sheet shows the holder only in a cell with a colspan.
         let colspan = (fills_row || cell.width > 1).then_some(cell.width);

@@ -7,15 +7,15 @@ use gpu_dra_planner::{Capacity, ProfileCapacity};
 use maud::{Markup, html};
 
 use super::{Text, fact_link, more, number};
+use crate::dashboard::overview::{Node, Overview, Pending};
 use crate::dashboard::search::{Query, link};
-use crate::dashboard::snapshot::{Node, Pending, Snapshot};
 
 const MAX_PROFILES: usize = 100;
 const MAX_CAUSES: usize = 10;
 const MAX_PODS: usize = 5;
 const MAX_UNHEALTHY: usize = 10;
 
-pub fn totals(Snapshot { nodes, capacity, pending, .. }: &Snapshot) -> Markup {
+pub fn totals(Overview { nodes, capacity, pending, .. }: &Overview) -> Markup {
     let ready = nodes.iter().filter(|node| node.ready).count();
     let gpus: usize = nodes.iter().map(|node| node.rows.len()).sum();
     let slices = capacity.free_slices + capacity.used_slices + capacity.stranded_slices;

@@ -14,7 +14,7 @@ use gpu_dra_planner::{Gpu, Plan, Request, Selector, SliceSize, Want};
 
 use super::{Fit, Search};
 use crate::snapshot::GpuNode;
-use crate::snapshot::matcher::{DeviceTaint, Match, Matches, SelectorError, Shape};
+use crate::snapshot::matcher::{DeviceKind, DeviceTaint, Match, Matches, SelectorError};
 use crate::workload::SelectedRequest;
 
 /// What each request in a question to the planner takes from the search's effort.
@@ -30,7 +30,7 @@ pub enum Taints {
 struct Candidates<'m> {
     request: &'m SelectedRequest,
     alternative: &'m Alternative,
-    /// The matches in a group have one shape, and are alike to the constraints.
+    /// The matches in a group have one kind, and are alike to the constraints.
     groups: Vec<Vec<&'m Match>>,
     taints: Taints,
 }
@@ -131,10 +131,13 @@ impl<'a> Search<'a> {
         }
         groups.iter().enumerate().find_map(|(index, group)| {
             let later = &groups[index + 1..];
-            (if later.is_empty() { count } else { 1 }..=count).rev().find_map(|taken| {
-                let next = self.extended(so_far, from, group, taken, gpus)?;
-                self.take(from, later, count - taken, gpus, &next, go_on)
-            })
+            // If so many do not fit, more will not. The last group has to give all that is missing.
+            let counts = if later.is_empty() { count } else { 1 }..=count;
+            let ways =
+                counts.map_while(|it| Some((it, self.extended(so_far, from, group, it, gpus)?)));
+            let mut most_first = Vec::from_iter(ways).into_iter().rev();
+            most_first
+                .find_map(|(taken, next)| self.take(from, later, count - taken, gpus, &next, go_on))
         })
     }
 
@@ -161,12 +164,7 @@ impl<'a> Search<'a> {
         }
         let mut next = Partial { values, ..so_far.clone() };
         let selector = (group.len() < gpus.len()).then(|| among(group.iter().copied()));
-        next.requests.extend(planner_requests(
-            &from.request.name,
-            &group[0].shape,
-            count,
-            selector,
-        ));
+        next.requests.extend(planner_requests(&from.request.name, &group[0].kind, count, selector));
         next.claims.resize(next.requests.len(), from.request.claim);
         for one in group {
             next.tainted
@@ -202,7 +200,7 @@ impl<'m> Candidates<'m> {
         };
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for it in matches.passed.iter().filter(is_open) {
-            groups.entry((&it.shape, &it.values)).or_default().push(it);
+            groups.entry((&it.kind, &it.values)).or_default().push(it);
         }
         Self { groups: groups.into_values().collect(), ..none }
     }
@@ -217,17 +215,17 @@ pub fn among<'m>(matches: impl Iterator<Item = &'m Match>) -> Selector {
     Selector::Among(Arc::new(matches.map(|it| it.uuid.clone()).collect()))
 }
 
-/// This many devices of one shape.
+/// This many devices of one kind.
 pub fn planner_requests(
     name: &str,
-    shape: &Shape,
+    kind: &DeviceKind,
     count: u32,
     selector: Option<Selector>,
 ) -> Vec<Request> {
     let request = |want| Request { name: name.into(), want };
-    match shape {
-        Shape::Whole => vec![request(Want::Gpus { count, selector })],
-        Shape::Slice { profile, .. } => {
+    match kind {
+        DeviceKind::Whole => vec![request(Want::Gpus { count, selector })],
+        DeviceKind::Slice { profile, .. } => {
             let size = SliceSize::Profile(profile.clone());
             vec![request(Want::Slice { size, selector, parent: None }); count as usize]
         }

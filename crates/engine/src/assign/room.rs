@@ -6,7 +6,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpu_dra_model::Key;
 
 use super::Search;
-use crate::snapshot::matcher::EFFORT;
 use crate::snapshot::{Assignment, GpuNode, Holding};
 
 /// How many sets of pods are tried on one node before a larger set than needed may be named.
@@ -64,7 +63,7 @@ impl Search<'_> {
             let leave =
                 |users: &[&Key]| !users.is_empty() && users.iter().all(|it| pods.contains(it));
             let gone = users.iter().filter(|(_, users)| leave(users)).map(|(uid, _)| *uid);
-            self.effort.set(EFFORT);
+            self.renew_effort();
             self.fits_after(node, &self.view.snapshot.overlay().remove(gone))
         };
         // One slice lies on one GPU, so only that GPU's pods can be in its way.

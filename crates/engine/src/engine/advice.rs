@@ -89,8 +89,9 @@ impl Engine {
         let workload =
             self.open_workload(id).filter(|_| self.view().wrong_configuration(id).is_none());
         let Some(workload) = workload else { return Vec::new() };
+        let search = self.view().search(id, &workload);
         let verdict = |(name, node)| {
-            let search = self.view().search(id, &workload);
+            search.renew_effort();
             let outcome = search.best([name]).ok_or_else(|| {
                 let diagnosis =
                     search.is_allowed_on(name).then(|| search.diagnose([name].into_iter()));

@@ -15,13 +15,13 @@ use crate::work_queue::Task;
 
 /// How many searches of the whole cluster one `decide` makes that allocate nothing. The rest follow
 /// in the next, so that writes get their turn.
-const FRUITLESS_SEARCHES: usize = 50;
+const SEARCHES: usize = 50;
 /// How many different workloads are remembered as not fitting.
 const REMEMBERED: usize = 32;
 
 #[derive(Default)]
 pub(super) struct Round {
-    fruitless_searches: usize,
+    searches: usize,
     effort: u64,
     /// Whether workloads were left for the next round.
     pub ran_out: bool,
@@ -31,11 +31,11 @@ pub(super) struct Round {
 
 impl Round {
     pub fn begin(&mut self) {
-        (self.fruitless_searches, self.effort) = (0, 0);
+        (self.searches, self.effort) = (0, 0);
     }
 
     pub fn note_search(&mut self, rank: Rank, diagnosis: Option<&Diagnosis>, effort: u64) {
-        self.fruitless_searches += 1;
+        self.searches += 1;
         self.effort += effort;
         let shortage = diagnosis.filter(|it| it.lacks_gpus && self.shortages.len() < REMEMBERED);
         self.shortages.extend(shortage.map(|it| (rank, it.clone())));
@@ -72,9 +72,7 @@ impl Engine {
             let Some(id) = id.or_else(|| self.helped_by(rank, &offered, &mut no_use)) else {
                 continue;
             };
-            if self.round.fruitless_searches >= FRUITLESS_SEARCHES
-                || self.round.effort >= EFFORT / 4
-            {
+            if self.round.searches >= SEARCHES || self.round.effort >= EFFORT / 4 {
                 self.round.ran_out = true;
                 self.tasks.add_at(self.now, Task::Serve(id));
                 continue;

@@ -25,7 +25,7 @@ const SETTLING: Duration = Duration::from_millis(500);
 /// How long a bound pod's claim may seem unallocated, as it does while the claims' watch lags.
 const LONGEST_LAG: Duration = Duration::from_secs(10);
 /// Well over the scheduler's longest backoff, so a pod that has fitted this long was passed over.
-const BACKOFF: Duration = Duration::from_secs(20);
+const PASSED_OVER: Duration = Duration::from_secs(20);
 
 impl Engine {
     pub(super) fn look_after(&mut self, id: &WorkloadId, rank: Rank) {
@@ -79,6 +79,6 @@ impl Engine {
         }
         let lasts = |it: &Cause| it.reason != Reason::MissingClass || !self.is_making_classes();
         let shortage = diagnosis.map(|it| it.cause).filter(lasts);
-        overlooked.map(|it| (it, BACKOFF)).or(shortage.map(|it| (it, SETTLING)))
+        overlooked.map(|it| (it, PASSED_OVER)).or(shortage.map(|it| (it, SETTLING)))
     }
 }

@@ -1,7 +1,7 @@
 //! What keeps a pod from devices other than a lack of room.
 
 use gpu_dra_crds::Allocation;
-use gpu_dra_model::{Access, Cause, Claim, Reason, WorkloadId};
+use gpu_dra_model::{Cause, Claim, DeviceAccess, Reason, WorkloadId};
 
 use crate::settings::Mode;
 use crate::view::View;
@@ -31,7 +31,8 @@ impl View<'_> {
             let own = claim.device_claim.config_error.as_ref();
             own.map(|error| wrong("its configuration".into(), error)).or_else(|| {
                 requests.find_map(|request| {
-                    let ([only], Access::Exclusive) = (&request.alternatives[..], request.access)
+                    let ([only], DeviceAccess::Exclusive) =
+                        (&request.alternatives[..], request.access)
                     else {
                         return None;
                     };

@@ -8,7 +8,7 @@ use gpu_dra_model::{Cause, DeviceSelector, Reason};
 use gpu_dra_planner::{Explanation, Obstacle, Request, SliceSize, Terms, Want, canonical_profile};
 
 use crate::assign::{Search, Taints, among, planner_requests};
-use crate::snapshot::matcher::{Match, Matches, SelectorError, SelectorFault, Shape};
+use crate::snapshot::matcher::{DeviceKind, Match, Matches, SelectorError, SelectorFault};
 use crate::snapshot::{Assignment, GpuNode};
 use crate::workload::SelectedRequest;
 
@@ -59,21 +59,21 @@ impl Search<'_> {
         self.place_selection(node, &gpus, Taints::Ignored).map(|_| cause)
     }
 
-    /// Of the shapes that a request matches, the one that comes nearest to fitting.
+    /// Of the kinds that a request matches, the one that comes nearest to fitting.
     fn nearest_way(&self, request: &SelectedRequest, nodes: &[&GpuNode]) -> Option<Vec<Request>> {
         let mut ways = Vec::new();
         for alternative in &request.alternatives {
             let all = self.matches_on(&alternative.selector, nodes);
-            let mut by_shape = BTreeMap::<&Shape, Vec<&Match>>::new();
+            let mut by_kind = BTreeMap::<&DeviceKind, Vec<&Match>>::new();
             for it in all.iter().flat_map(|matches| &matches.passed) {
-                by_shape.entry(&it.shape).or_default().push(it);
+                by_kind.entry(&it.kind).or_default().push(it);
             }
-            ways.extend(by_shape.into_iter().map(|(shape, matches)| {
-                let is_picky = all.iter().any(|matches| matches.rejected.contains(shape));
+            ways.extend(by_kind.into_iter().map(|(kind, matches)| {
+                let is_picky = all.iter().any(|matches| matches.rejected.contains(kind));
                 let selector = is_picky.then(|| among(matches.into_iter()));
                 planner_requests(
                     &request.name,
-                    shape,
+                    kind,
                     alternative.count.unwrap_or(1) as u32,
                     selector,
                 )
@@ -151,7 +151,8 @@ impl Search<'_> {
     fn unmatched(&self, request: &SelectedRequest, nodes: &[&GpuNode]) -> Cause {
         let DeviceSelector { expressions, capacity, .. } = &request.alternatives[0].selector;
         let matcher = self.view.snapshot.matcher.as_ref();
-        let reads = |text: &String| matcher.map(|it| it.reads(text)).unwrap_or_default();
+        let reads =
+            |text: &String| matcher.map(|it| it.reads(text, &self.effort)).unwrap_or_default();
         let through = |count: usize, attributes: &[String]| {
             let (expressions, attributes) = (expressions[..count].to_vec(), attributes.to_vec());
             self.matches_on(
@@ -194,7 +195,7 @@ impl Search<'_> {
         let Some(culprit) = (0..expressions.len()).find(|it| !stops_all(*it) && stops_all(it + 1))
         else {
             return self
-                .explain(&planner_requests(&request.name, &Shape::Whole, 1, None), nodes)
+                .explain(&planner_requests(&request.name, &DeviceKind::Whole, 1, None), nodes)
                 .into();
         };
         let names = Vec::from_iter(reads(&expressions[culprit]).names.unwrap_or_default());

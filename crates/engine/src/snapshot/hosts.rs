@@ -5,20 +5,20 @@
 
 use std::collections::BTreeMap;
 
-use gpu_dra_model::{Key, Needs, NodeInfo, PodInfo};
+use gpu_dra_model::{HostNeeds, Key, NodeInfo, PodInfo};
 use k8s_openapi::api::core::v1::NodeSelector;
 
 #[derive(Default)]
 pub struct Hosts {
     nodes: BTreeMap<String, NodeInfo>,
     /// By node: the sum over the pods that are bound or steered there.
-    used: BTreeMap<String, Needs>,
+    used: BTreeMap<String, HostNeeds>,
     seats: BTreeMap<Key, Seat>,
 }
 
 struct Seat {
     node: String,
-    needs: Needs,
+    needs: HostNeeds,
 }
 
 impl Hosts {
@@ -81,12 +81,12 @@ impl Hosts {
     pub fn allows(&self, name: &str, pod: Option<&PodInfo>, selectors: &[NodeSelector]) -> bool {
         let Some(node) = self.nodes.get(name) else { return false };
         selectors.iter().all(|selector| node.matches(name, selector))
-            && pod.map_or(!node.is_cordoned(), |pod| pod.constraints.allow(name, node))
+            && pod.map_or(!node.is_cordoned(), |pod| pod.node_constraints.allow(name, node))
     }
 
     /// Whether the node has a `PreferNoSchedule` taint that the pod does not tolerate.
     pub fn discourages(&self, name: &str, pod: &PodInfo) -> bool {
-        self.nodes.get(name).is_some_and(|node| pod.constraints.are_discouraged_by(node))
+        self.nodes.get(name).is_some_and(|node| pod.node_constraints.are_discouraged_by(node))
     }
 
     /// Whether the pod's requests would fit if the node were empty.

@@ -19,8 +19,8 @@ pub trait DeviceMatcher: Send + Sync {
         effort: &Cell<u64>,
     ) -> Result<Arc<Matches>, SelectorError>;
     /// Whether these expressions stand for this driver's devices, and not for any driver's.
-    fn selects_ours(&self, expressions: &[String]) -> bool;
-    fn reads(&self, expression: &str) -> Reads;
+    fn selects_ours(&self, expressions: &[String], effort: &Cell<u64>) -> bool;
+    fn reads(&self, expression: &str, effort: &Cell<u64>) -> Reads;
     /// Drops what it has remembered and has not been asked for since the last call.
     fn forget_unused(&self);
 }
@@ -28,24 +28,24 @@ pub trait DeviceMatcher: Send + Sync {
 /// What a selector lets through on one node, in either MIG mode.
 #[derive(Default)]
 pub struct Matches {
-    /// In the order of their shapes.
+    /// In the order of their kinds.
     pub passed: Vec<Match>,
-    /// The shapes that some GPU has, and that do not pass there.
-    pub rejected: BTreeSet<Shape>,
+    /// The kinds that some GPU has, and that do not pass there.
+    pub rejected: BTreeSet<DeviceKind>,
 }
 
 /// Sorts as the agents publish devices: plain profiles first, and small before large.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Shape {
+pub enum DeviceKind {
     Slice { has_suffix: bool, memory_slices: u32, profile: String },
     Whole,
 }
 
-/// One GPU in one shape.
+/// One GPU as one kind of device.
 pub struct Match {
     pub uuid: String,
-    pub shape: Shape,
-    /// Whether the GPU is healthy, and in the MIG mode for this shape.
+    pub kind: DeviceKind,
+    /// Whether the GPU is healthy, and in the MIG mode for this kind.
     pub is_published: bool,
     /// How many devices that is.
     pub positions: usize,
@@ -67,6 +67,8 @@ pub struct DeviceTaint {
 pub struct Reads {
     /// Among these are all attributes and capacities that it reads. `None` if it may read any.
     pub names: Option<BTreeSet<String>>,
+    /// The domains of attributes and capacities that it looks into.
+    pub domains: BTreeSet<String>,
     /// By name: the text that an attribute must equal for the whole to be true.
     pub required: BTreeMap<String, String>,
 }

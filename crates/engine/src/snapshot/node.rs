@@ -42,7 +42,7 @@ pub struct Holding {
 
 /// How the node is supposed to differ from what it is now.
 #[derive(Clone, Copy)]
-pub struct Changes<'a> {
+pub struct NodeChanges<'a> {
     /// The claims that have left no trace.
     pub is_gone: &'a dyn Fn(&str) -> bool,
     /// The instances on offer that will do.
@@ -51,7 +51,7 @@ pub struct Changes<'a> {
     pub switched: &'a dyn Fn(&ReportedGpu) -> Option<Gpu>,
 }
 
-impl Default for Changes<'_> {
+impl Default for NodeChanges<'_> {
     fn default() -> Self {
         Self { is_gone: &|_| false, is_usable: &Instance::is_undivided, switched: &|_| None }
     }
@@ -108,7 +108,7 @@ impl GpuNode {
             && self.records().all(|(uid, allocation)| is_gone(uid) || !is_here(allocation))
     }
 
-    pub fn gpus_after(&self, changes: Changes) -> Vec<Gpu> {
+    pub fn gpus_after(&self, changes: NodeChanges) -> Vec<Gpu> {
         let convert = |reported: &ReportedGpu| {
             let uuid = &reported.facts.uuid;
             let mut gpu = (changes.switched)(reported).unwrap_or_else(|| {
@@ -172,10 +172,10 @@ impl GpuNode {
     /// Whether these claims can have exactly these devices, leaving aside what they hold already.
     pub fn could_give(&self, claims: &[(&str, &Allocation)]) -> bool {
         let is_gone = |uid: &str| claims.iter().any(|(own, _)| *own == uid);
-        let mut gpus = self.gpus_after(Changes {
+        let mut gpus = self.gpus_after(NodeChanges {
             is_gone: &is_gone,
             is_usable: &|_| true,
-            ..Changes::default()
+            ..NodeChanges::default()
         });
         let mut outermost_first = claims.to_vec();
         outermost_first.sort_by_key(|(_, it)| (it.compute.is_some(), it.parent_claim.is_some()));

@@ -9,7 +9,7 @@ use gpu_dra_model::gpu::{ReportedGpu, take};
 use gpu_dra_planner::Gpu;
 
 use super::Snapshot;
-use super::node::{Changes, GpuNode};
+use super::node::{GpuNode, NodeChanges};
 
 /// Stands for the claims of an assumed assignment, from which no slice can be cut yet.
 const ASSUMED_OWNER: &str = "assumed";
@@ -46,7 +46,7 @@ impl<'a> Overlay<'a> {
         self
     }
 
-    /// Changes the MIG mode of these GPUs, and of any that are asked to already.
+    /// NodeChanges the MIG mode of these GPUs, and of any that are asked to already.
     pub fn switch(self, uuids: &'a [String]) -> Self {
         Self { switched: Some(uuids), ..self }
     }
@@ -74,7 +74,7 @@ impl<'a> Overlay<'a> {
         if !self.removed.is_empty() || self.switched.is_some() || is_usable.is_some() {
             let (is_gone, switched) = (&|claim: &str| self.is_removed(claim), &switched);
             let is_usable = is_usable.unwrap_or(&Instance::is_undivided);
-            gpus = node.gpus_after(Changes { is_gone, is_usable, switched }).into();
+            gpus = node.gpus_after(NodeChanges { is_gone, is_usable, switched }).into();
         }
         let assumed = self.assumed.iter().filter(|it| it.node == node.name);
         for (_, allocation) in assumed.flat_map(|it| &it.devices) {

@@ -13,7 +13,7 @@ pub struct Report {
     /// Why the agent is not ready, if it is not.
     pub not_ready: Option<String>,
     pub gpus: Vec<ReportedGpu>,
-    /// The gpus as if they were healthy and empty.
+    /// The GPUs as if they were healthy and empty.
     pub bare: Vec<Gpu>,
     /// Whether the scheduler can allocate a slice that has yet to be cut.
     pub is_partitionable: bool,

@@ -1,11 +1,14 @@
 //! The requests that pick devices by their classes and selectors: those of claims, and plain ones.
 
+use std::cell::Cell;
+
 use gpu_dra_model::classes::{
     DRIVER, GPU_CLASS, GPU_RESOURCE, MIG_CLASS, MIG_RESOURCE_PREFIX, class_name, profile_named,
     profile_selector,
 };
 use gpu_dra_model::{
-    Access, Alternative, Cause, Claim, Constraint, DeviceSelector, Key, PodInfo, Reason,
+    Alternative, AttributeConstraint, Cause, Claim, DeviceAccess, DeviceSelector, Key, PodInfo,
+    Reason,
 };
 
 use super::{Wanted, Workload};
@@ -15,7 +18,7 @@ use crate::snapshot::Snapshot;
 #[derive(Default, PartialEq)]
 pub struct Selection {
     pub requests: Vec<SelectedRequest>,
-    pub constraints: Vec<Constraint>,
+    pub constraints: Vec<AttributeConstraint>,
     /// What stops it if the GPUs do not: no class serves one of the requests.
     pub unserved: Option<Cause>,
     /// A class that does not exist may be any driver's, so that alone does not make it ours.
@@ -34,23 +37,30 @@ pub struct SelectedRequest {
     pub alternatives: Vec<Alternative>,
 }
 
+pub(super) struct Sources<'a> {
+    pub cache: &'a Cache,
+    pub snapshot: &'a Snapshot,
+    /// One budget for telling whose all of a workload's requests are.
+    pub effort: Cell<u64>,
+}
+
+impl Sources<'_> {
+    fn selects_ours(&self, expressions: &[String]) -> bool {
+        self.snapshot.matcher.as_ref().is_some_and(|it| it.selects_ours(expressions, &self.effort))
+    }
+}
+
 impl Workload {
-    pub(super) fn add_device_claim(
-        &mut self,
-        entry: &str,
-        claim: &Claim,
-        cache: &Cache,
-        snapshot: &Snapshot,
-    ) {
+    pub(super) fn add_device_claim(&mut self, entry: &str, claim: &Claim, sources: &Sources) {
         let (requests, first) = (&claim.device_claim.requests, self.selection.constraints.len());
         self.selection.constraints.extend_from_slice(&claim.device_claim.constraints);
-        self.selection.is_ours |= requests.iter().any(|it| it.access == Access::AdminToAll);
+        self.selection.is_ours |= requests.iter().any(|it| it.access == DeviceAccess::AdminToAll);
         // Admin access takes nothing, so no lack of room can stop it.
-        for request in requests.iter().filter(|it| it.access == Access::Exclusive) {
+        for request in requests.iter().filter(|it| it.access == DeviceAccess::Exclusive) {
             let resolve = |given: &Alternative| {
                 let mut alternative = given.clone();
                 alternative.selector.expressions =
-                    self.expressions_of(given, entry, claim, cache, snapshot)?;
+                    self.expressions_of(given, entry, claim, sources)?;
                 alternative.constraints.iter_mut().for_each(|index| *index += first);
                 given.check_count().unwrap_or_else(|cause| self.refuse(cause.about_claim(entry)));
                 Some(alternative)
@@ -78,14 +88,12 @@ impl Workload {
         request: &Alternative,
         entry: &str,
         claim: &Claim,
-        cache: &Cache,
-        snapshot: &Snapshot,
+        sources: &Sources,
     ) -> Option<Vec<String>> {
         let (name, own) = (&request.class, request.selector.expressions.as_slice());
-        let matcher = snapshot.matcher.as_ref()?;
-        if let Some(class) = cache.classes.get(name) {
+        if let Some(class) = sources.cache.classes.get(name) {
             let all = [&class.expressions, own].concat();
-            return (matcher.selects_ours(&class.expressions) || matcher.selects_ours(&all))
+            return (sources.selects_ours(&class.expressions) || sources.selects_ours(&all))
                 .then_some(all);
         }
         let missing = claim.missing_class(name).about_claim(entry);
@@ -93,24 +101,18 @@ impl Workload {
             self.selection.unserved.get_or_insert(missing);
             return Some([&[profile_selector(&profile_named(profile))], own].concat());
         }
-        self.selection.is_ours |= name.contains("nvidia") || matcher.selects_ours(own);
+        self.selection.is_ours |= name.contains("nvidia") || sources.selects_ours(own);
         self.refuse(missing);
         None
     }
 
-    pub(super) fn add_plain_requests(
-        &mut self,
-        key: &Key,
-        pod: &PodInfo,
-        cache: &Cache,
-        snapshot: &Snapshot,
-    ) {
-        let Snapshot { hosts, matcher: Some(matcher), .. } = snapshot else { return };
+    pub(super) fn add_plain_requests(&mut self, key: &Key, pod: &PodInfo, sources: &Sources) {
+        let (cache, hosts) = (sources.cache, &sources.snapshot.hosts);
         for (resource, count) in pod.extended_resources() {
             let profile = resource.strip_prefix(MIG_RESOURCE_PREFIX).map(profile_named);
             let class = cache.class_serving(resource);
             let expressions = match (class, &profile) {
-                (Some(class), _) if matcher.selects_ours(&class.expressions) => {
+                (Some(class), _) if sources.selects_ours(&class.expressions) => {
                     class.expressions.clone()
                 }
                 (None, Some(profile)) => vec![profile_selector(profile)],

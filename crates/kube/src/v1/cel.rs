@@ -62,10 +62,8 @@ impl Programs {
         Ok(true)
     }
 
-    pub fn reads(&mut self, text: &str) -> Reads {
-        self.compiled(text, &Cell::new(u64::MAX))
-            .map(|it| it.outline.reads.clone())
-            .unwrap_or_default()
+    pub fn reads(&mut self, text: &str, effort: &Cell<u64>) -> Reads {
+        self.compiled(text, effort).map(|it| it.outline.reads.clone()).unwrap_or_default()
     }
 
     pub fn retain(&mut self, is_wanted: impl Fn(&String) -> bool) {
@@ -107,7 +105,7 @@ impl Program {
             let mut tree = parser
                 .parse(text)
                 .map_err(|_| unsupported("it is not valid CEL, or is nested too deeply"))?;
-            Ok(Self { outline: Outline::of(&mut tree)?, tree, verdicts: HashMap::new() })
+            Ok(Self { outline: Outline::of(&mut tree), tree, verdicts: HashMap::new() })
         })
     }
 
@@ -117,6 +115,7 @@ impl Program {
         device: &Device,
         effort: &Cell<u64>,
     ) -> Result<bool, SelectorFault> {
+        self.outline.fault.clone().map_or(Ok(()), Err)?;
         let mut seen = match &self.outline.reads.names {
             Some(names) => names.iter().map(|name| shown(device, name)).collect(),
             None => vec![Some(format!("{:?}", (&device.attributes, &device.capacity)))],
@@ -180,8 +179,12 @@ impl Library {
             capacity.filter_map(|(key, it)| Some((key, self.call("quantity", &it.value.0)?)));
         let by_domain = |values: Vec<(&String, Value)>| {
             // A domain that the device does not have reads as empty.
-            let mut domains: HashMap<_, HashMap<String, Value>> =
-                outline.domains.iter().map(|domain| (domain.clone(), HashMap::new())).collect();
+            let mut domains: HashMap<_, HashMap<String, Value>> = outline
+                .reads
+                .domains
+                .iter()
+                .map(|domain| (domain.clone(), HashMap::new()))
+                .collect();
             for (key, value) in values {
                 let (domain, name) = split(key);
                 domains.entry(domain.into()).or_default().insert(name.into(), value);

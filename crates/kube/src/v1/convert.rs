@@ -2,8 +2,8 @@
 
 use gpu_dra_model::classes::{DRIVER, MIG_CLASS, class_name, profile_selector};
 use gpu_dra_model::{
-    Access, Alternative, Claim, ClaimState, Class, Constraint, DeviceClaim, DeviceRequest,
-    DeviceSelector, Toleration, key,
+    Alternative, AttributeConstraint, Claim, ClaimState, Class, DeviceAccess, DeviceClaim,
+    DeviceRequest, DeviceSelector, Toleration, key,
 };
 use gpu_dra_v1::{Config, watches_every_gpu};
 use k8s_openapi::api::resource::v1;
@@ -38,21 +38,21 @@ pub fn claim(v1::ResourceClaim { metadata, spec, status }: v1::ResourceClaim) ->
 }
 
 /// With the names of the requests that it applies to, which are none for all.
-fn constraint(given: v1::DeviceConstraint) -> Option<(Constraint, Vec<String>)> {
+fn constraint(given: v1::DeviceConstraint) -> Option<(AttributeConstraint, Vec<String>)> {
     let is_distinct = given.match_attribute.is_none();
     let attribute = given.match_attribute.or(given.distinct_attribute)?;
-    Some((Constraint { attribute, is_distinct }, given.requests.unwrap_or_default()))
+    Some((AttributeConstraint { attribute, is_distinct }, given.requests.unwrap_or_default()))
 }
 
 fn request(
     given: v1::DeviceRequest,
-    all: &[Constraint],
+    all: &[AttributeConstraint],
     apply_to: &[Vec<String>],
 ) -> DeviceRequest {
     let access = match given.exactly.as_ref().and_then(|it| it.admin_access) {
-        _ if watches_every_gpu(&given) => Access::AdminToAll,
-        Some(true) => Access::Admin,
-        _ => Access::Exclusive,
+        _ if watches_every_gpu(&given) => DeviceAccess::AdminToAll,
+        Some(true) => DeviceAccess::Admin,
+        _ => DeviceAccess::Exclusive,
     };
     // A request for exactly one thing is a list of one alternative.
     let only = given.exactly.map(|it| v1::DeviceSubRequest {

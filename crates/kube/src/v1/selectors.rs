@@ -5,14 +5,14 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use gpu_dra_crds::{AllocatableDevice, NodeAllocationStateStatus};
+use gpu_dra_crds::{AllocatableDevice, Instance, NodeAllocationStateStatus};
 use gpu_dra_engine::matcher::{
-    DeviceMatcher, DeviceTaint, EFFORT, Match, Matches, Reads, SelectorError, SelectorFault, Shape,
+    DeviceKind, DeviceMatcher, DeviceTaint, Match, Matches, Reads, SelectorError, SelectorFault,
 };
 use gpu_dra_model::DeviceSelector;
 use gpu_dra_planner::parse_quantity_millis;
 use gpu_dra_v1::names::{DRIVER, pool_name};
-use gpu_dra_v1::{Catalog, Entry, TaintRule, TaintedDevices};
+use gpu_dra_v1::{Catalog, Entry, TaintRule, TaintRuleSpec};
 use k8s_openapi::api::resource::v1::Device;
 use parking_lot::Mutex;
 
@@ -26,7 +26,7 @@ pub struct Selectors(Mutex<State>);
 #[derive(Default)]
 struct State {
     nodes: BTreeMap<String, Inventory>,
-    taint_rules: BTreeMap<String, TaintRule>,
+    taint_rules: BTreeMap<String, TaintRuleSpec>,
     /// The expressions of each class, which a taint rule may name.
     classes: BTreeMap<String, Vec<String>>,
     programs: Programs,
@@ -54,7 +54,11 @@ impl Inventory {
             allocatable_devices.iter_mut().filter_map(|it: &mut AllocatableDevice| it.gpu.as_mut())
         {
             gpu.claim = None;
-            gpu.instances.retain(|it| it.when_idle().is_some());
+            let idle = |it: Instance| {
+                let (state, claim_uid, claim, message) = (it.when_idle()?, None, None, None);
+                Some(Instance { state, lent_as: None, claim_uid, claim, message, ..it })
+            };
+            gpu.instances = gpu.instances.drain(..).filter_map(idle).collect();
         }
         let only_devices = NodeAllocationStateStatus { allocatable_devices, ..Default::default() };
         Self { status: Arc::new(only_devices), is_partitionable: status.is_partitionable() }
@@ -88,9 +92,11 @@ impl Selectors {
         let keeps_claims_away =
             |it: &TaintRule| ["NoSchedule", "NoExecute"].contains(&&*it.spec.taint.effect);
         let mut state = self.0.lock();
-        state.taint_rules.remove(name);
-        state.taint_rules.extend(rule.filter(keeps_claims_away).map(|it| (name.into(), it)));
-        state.known.clear();
+        let rule = rule.filter(keeps_claims_away).map(|it| it.spec);
+        if state.taint_rules.remove(name) != rule {
+            state.known.clear();
+        }
+        state.taint_rules.extend(rule.map(|it| (name.into(), it)));
     }
 }
 
@@ -116,29 +122,31 @@ impl DeviceMatcher for Selectors {
     }
 
     /// They must not let another driver's device through. They may match none of ours at present,
-    /// so it is also enough if they tell the two drivers apart in our favour.
-    fn selects_ours(&self, expressions: &[String]) -> bool {
-        let effort = Cell::new(EFFORT);
-        let [ours, other] = [DRIVER, "other.invalid"].map(|driver| {
-            self.0.lock().programs.pass(expressions, driver, &Device::default(), &effort).ok()
-        });
-        match (ours, other) {
+    /// so it is also enough that they can only be meant for ours.
+    fn selects_ours(&self, expressions: &[String], effort: &Cell<u64>) -> bool {
+        let reads: Vec<_> = expressions.iter().map(|it| self.reads(it, effort)).collect();
+        if let Some(driver) = reads.iter().find_map(|it| it.required.get("driver")) {
+            return driver == DRIVER;
+        }
+        let passes = |driver| {
+            self.0.lock().programs.pass(expressions, driver, &Device::default(), effort).ok()
+        };
+        match (passes(DRIVER), passes("other.invalid")) {
             (_, Some(true)) => false,
             (Some(true) | None, Some(false)) => true,
+            _ if reads.iter().any(|it| it.domains.contains(DRIVER)) => true,
             _ => {
                 let selector =
                     DeviceSelector { expressions: expressions.into(), ..Default::default() };
                 let nodes = Vec::from_iter(self.0.lock().nodes.keys().cloned());
-                let has_match = |node: &String| {
-                    self.matches(&selector, node, &effort).map(|it| !it.passed.is_empty())
-                };
-                nodes.iter().map(has_match).map_while(Result::ok).any(|found| found)
+                let on = |node: &String| self.matches(&selector, node, effort).ok();
+                nodes.iter().map_while(on).any(|it| !it.passed.is_empty())
             }
         }
     }
 
-    fn reads(&self, expression: &str) -> Reads {
-        self.0.lock().programs.reads(expression)
+    fn reads(&self, expression: &str, effort: &Cell<u64>) -> Reads {
+        self.0.lock().programs.reads(expression, effort)
     }
 
     fn forget_unused(&self) {
@@ -164,12 +172,12 @@ impl State {
         let catalog = Catalog::of(&status);
         let mut alike = BTreeMap::<_, Vec<&Entry>>::new();
         for entry in catalog.entries() {
-            alike.entry((shape(entry), &entry.gpu.uuid)).or_default().push(entry);
+            alike.entry((kind(entry), &entry.gpu.uuid)).or_default().push(entry);
         }
         let mut matches = Matches::default();
-        for ((shape, uuid), entries) in alike {
+        for ((kind, uuid), entries) in alike {
             let gpu = entries[0].gpu;
-            let is_in_mode = gpu.mig_enabled != (shape == Shape::Whole);
+            let is_in_mode = gpu.mig_enabled != (kind == DeviceKind::Whole);
             // Positions look the same to a selector, unless an instance with a UUID is there.
             let has_instance = |entry: &&Entry| {
                 gpu.instances.iter().any(|it| entry.cut.is_some_and(|(_, at)| at == it.placement))
@@ -189,53 +197,55 @@ impl State {
                 }
             }
             let Some(device) = found else {
-                matches.rejected.insert(shape);
+                matches.rejected.insert(kind);
                 continue;
             };
+            let mut taints = Vec::new();
+            for entry in &entries {
+                taints.extend(self.taints(node, entry, effort)?);
+            }
             matches.passed.push(Match {
                 uuid: uuid.clone(),
-                shape,
+                kind,
                 is_published: is_in_mode && gpu.unavailable.is_none(),
                 positions: entries.len(),
                 values: selector.attributes.iter().map(|name| cel::shown(&device, name)).collect(),
-                taints: entries.iter().flat_map(|entry| self.taints(node, entry, effort)).collect(),
+                taints,
             });
         }
         Ok(matches)
     }
 
-    fn taints(&mut self, node: &str, entry: &Entry, effort: &Cell<u64>) -> Vec<DeviceTaint> {
-        let mut selects = |it: &TaintedDevices| {
-            let is =
-                |field: &Option<String>, value: &str| field.as_ref().is_none_or(|it| it == value);
+    fn taints(
+        &mut self,
+        node: &str,
+        entry: &Entry,
+        effort: &Cell<u64>,
+    ) -> Result<Vec<DeviceTaint>, SelectorError> {
+        let is = |field: &Option<String>, value: &str| field.as_ref().is_none_or(|it| it == value);
+        let mut taints = Vec::new();
+        for (rule, TaintRuleSpec { device_selector, taint }) in &self.taint_rules {
+            let Some(it) = device_selector else { continue };
             let of_class = it
                 .device_class_name
                 .as_ref()
                 .map_or(Some(&[][..]), |name| Some(self.classes.get(name)?));
-            is(&it.driver, DRIVER)
+            let is_named = is(&it.driver, DRIVER)
                 && is(&it.device, &entry.name)
-                && is(&it.pool, &pool_name(node))
-                && of_class.is_some_and(|of_class| {
-                    let all = [of_class, &expressions(&it.selectors)].concat();
-                    all.is_empty()
-                        || matches!(
-                            self.programs.pass(&all, DRIVER, &entry.device(), effort),
-                            Ok(true)
-                        )
-                })
-        };
-        let rules = self
-            .taint_rules
-            .iter()
-            .filter(|(_, it)| it.spec.device_selector.as_ref().is_some_and(&mut selects));
-        let position = entry.cut.map(|(_, at)| at);
-        rules
-            .map(|(name, it)| DeviceTaint {
-                position,
-                taint: it.spec.taint.clone(),
-                rule: name.clone(),
-            })
-            .collect()
+                && is(&it.pool, &pool_name(node));
+            let Some(of_class) = of_class.filter(|_| is_named) else { continue };
+            let all = [of_class, &expressions(&it.selectors)].concat();
+            match self.programs.pass(&all, DRIVER, &entry.device(), effort) {
+                Ok(true) => {
+                    let position = entry.cut.map(|(_, at)| at);
+                    taints.push(DeviceTaint { position, taint: taint.clone(), rule: rule.clone() });
+                }
+                // With more effort the answer may be another, so none must be remembered.
+                Err(error) if error.fault == SelectorFault::TooCostly => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(taints)
     }
 }
 
@@ -250,8 +260,8 @@ fn has_capacity(device: &Device, selector: &DeviceSelector) -> bool {
     })
 }
 
-fn shape(entry: &Entry) -> Shape {
-    entry.cut.map_or(Shape::Whole, |(profile, at)| Shape::Slice {
+fn kind(entry: &Entry) -> DeviceKind {
+    entry.cut.map_or(DeviceKind::Whole, |(profile, at)| DeviceKind::Slice {
         has_suffix: !profile.profile.ends_with("gb"),
         memory_slices: at.size,
         profile: profile.profile.clone(),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gpu_dra_crds::InstanceState;
 use gpu_dra_layout::{GpuPlan, Layouts, Wait, export, restore};
 use nvml_sim::models::{self, Model};
-use planner_bench::fixtures::Card;
+use planner_bench::fixtures::ReferenceGpu;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -18,7 +18,7 @@ fn feasible(model: &'static Model, rng: &mut StdRng) -> Layouts {
         return config("{devices: all, mig-enabled: false}");
     }
     let mut counts = BTreeMap::<String, u32>::new();
-    for (profile, _) in Card::full(model, rng).instances {
+    for (profile, _) in ReferenceGpu::full(model, rng).instances {
         let slices: u32 = profile.name[..1].parse().unwrap();
         match rng.random_range(0..5) {
             0 => {}

@@ -6,7 +6,7 @@ use gpu_dra_crds::{
 };
 use gpu_dra_layout::{GpuPlan, Layouts, Node, NodePlan, Refusal, Step};
 use nvml_sim::models::{self, Model};
-use planner_bench::fixtures::{Card, placements};
+use planner_bench::fixtures::{ReferenceGpu, placements};
 
 #[derive(Clone)]
 pub struct Rig {
@@ -157,7 +157,7 @@ impl Rig {
             gpu.instances.iter().map(|it| site(&it.profile, it.placement.start)).collect();
         let (profile, at) = site(name, start);
         assert!(
-            gpu.mig_enabled && Card { model, instances }.accepts(profile, at),
+            gpu.mig_enabled && ReferenceGpu { model, instances }.accepts(profile, at),
             "{name}@{start}"
         );
         gpu.instances.push(Instance {

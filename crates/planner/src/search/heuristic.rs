@@ -7,11 +7,11 @@ use super::{Effort, Exhausted};
 /// For each column of a role, the unplaced slices that it could serve.
 #[derive(Default)]
 pub(super) struct PricingHeuristic {
-    pub queues: Vec<Queue>,
+    pub queues: Vec<PricedItems>,
 }
 
 #[derive(Default)]
-pub(super) struct Queue {
+pub(super) struct PricedItems {
     pub shape: usize,
     /// Dearest first. An item appears once for each of its slices.
     pub items: Vec<usize>,
@@ -27,7 +27,7 @@ impl PricingHeuristic {
         prices: &[f64],
         effort: &mut Effort,
     ) -> Result<(), Exhausted> {
-        self.queues.resize_with(role.columns.len(), Queue::default);
+        self.queues.resize_with(role.columns.len(), PricedItems::default);
         for (queue, column) in self.queues.iter_mut().zip(&role.columns) {
             effort.spend(2 * column.items.len())?;
             queue.shape = column.shape;

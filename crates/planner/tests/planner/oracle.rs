@@ -27,7 +27,7 @@ struct Device {
     holder: Option<usize>,
     carries_slices: bool,
     /// Instances that cannot be destroyed.
-    card: Card,
+    card: ReferenceGpu,
     /// Those of them that are idle.
     kept: Vec<(&'static str, Placement)>,
 }
@@ -150,7 +150,7 @@ fn random_gpu(index: usize, model: &'static Model, rng: &mut StdRng) -> (Device,
         owner,
         holder: None,
         carries_slices: false,
-        card: Card::new(model),
+        card: ReferenceGpu::new(model),
         kept: Vec::new(),
     };
     owner.inspect(|owner| gpu.dedicate(owner));
@@ -158,7 +158,7 @@ fn random_gpu(index: usize, model: &'static Model, rng: &mut StdRng) -> (Device,
         gpu.withdraw("broken");
     }
     let density = if mig { *[0.0, 0.3, 0.6].choose(rng).unwrap() } else { 0.0 };
-    for (profile, placement) in Card::full(model, rng).instances {
+    for (profile, placement) in ReferenceGpu::full(model, rng).instances {
         match rng.random_bool(density).then(|| rng.random_range(0..4)) {
             None => continue,
             Some(0) => {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use gpu_dra_crds::InstanceState::{Offered, Reclaimable, Withheld};
 use gpu_dra_crds::Unavailable;
-use gpu_dra_v1::{Write, writes};
+use gpu_dra_v1::{SliceWrite, writes};
 use nvml_sim::Spec;
 
 use crate::*;
@@ -105,11 +105,11 @@ fn without_partitionable_devices_there_are_whole_gpus_and_the_instances_that_exi
 }
 
 /// Each write as its verb and generation.
-fn summary(writes: &[Write]) -> Vec<(&'static str, i64)> {
+fn summary(writes: &[SliceWrite]) -> Vec<(&'static str, i64)> {
     let summary = writes.iter().map(|write| match write {
-        Write::Create(slice) => ("create", slice.spec.pool.generation),
-        Write::Replace(slice) => ("replace", slice.spec.pool.generation),
-        Write::Delete(_) => ("delete", 0),
+        SliceWrite::Create(slice) => ("create", slice.spec.pool.generation),
+        SliceWrite::Replace(slice) => ("replace", slice.spec.pool.generation),
+        SliceWrite::Delete(_) => ("delete", 0),
     });
     summary.collect()
 }

@@ -25,7 +25,7 @@ pub fn play(script: impl Fn(&mut World) -> Verdict) {
     for timing in 0..TIMINGS {
         let mut world = World::new(timing, None, Some(Vec::new()));
         world.clock.is_stormy = false;
-        let gpus = vec![Gpu::new(NODE, 0, &A30, false)];
+        let gpus = vec![Gpu::new(NODE, 0, A30, false)];
         world.nodes = vec![Node { name: NODE.into(), gpus, ..Node::default() }];
         world.api.fixtures = workload::fixtures([NODE].into_iter());
         (world.settings, world.existing_mig) = (Default::default(), ExistingMig::Keep);

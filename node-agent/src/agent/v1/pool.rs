@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use gpu_dra_crds::{Allocation, Failure, NodeAllocationStateStatus};
 use gpu_dra_v1::names::pool_name;
-use gpu_dra_v1::{Abilities, Counters, Offer, Write, emptied_former_pool, slices, writes};
+use gpu_dra_v1::{Abilities, Counters, Offer, SliceWrite, emptied_former_pool, slices, writes};
 use k8s_openapi::api::resource::v1::ResourceSlice;
 
 use crate::agent::{Retry, Turn};
-use crate::{Agent, Now, Reason, Step, StepError, StepResult};
+use crate::{Agent, NodeReason, Now, Step, StepError, StepResult};
 
 /// How long the watch may take to show our own writes.
 const ECHO_TIMEOUT: Duration = Duration::from_secs(3);
@@ -39,7 +39,7 @@ pub(in crate::agent) struct Pool {
 struct Publication {
     offer: Offer,
     wanted: Vec<ResourceSlice>,
-    writes: Vec<Write>,
+    writes: Vec<SliceWrite>,
     /// The writes put the present pool in the place of the emptied former one.
     is_rename: bool,
 }
@@ -85,7 +85,7 @@ impl Pool {
             DRAPartitionableDevices in the API server and the scheduler, or cut instances with a \
             layout";
         (self.abilities?.counters == Counters::Nowhere)
-            .then(|| Reason::FeatureGateOff.because(message))
+            .then(|| NodeReason::FeatureGateOff.because(message))
     }
 }
 
@@ -134,7 +134,7 @@ impl Agent {
              policies. The agent keeps trying",
             unlisted.or(self.pool.retry.lasting())?
         );
-        Some(Reason::CannotPublish.because(message))
+        Some(NodeReason::CannotPublish.because(message))
     }
 
     fn plan_pool(&mut self) {

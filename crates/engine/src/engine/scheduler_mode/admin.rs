@@ -4,7 +4,7 @@
 //! MIG mode, or that has a faulty one, would go without its monitor. Such an allocation takes nothing,
 //! so it needs no ledger. It has no finalizer, so it is made only for a claim that goes with its pod.
 
-use gpu_dra_model::{Access, Claim, WorkloadId};
+use gpu_dra_model::{Claim, DeviceAccess, WorkloadId};
 
 use crate::engine::Engine;
 use crate::snapshot::GpuNode;
@@ -16,7 +16,9 @@ use crate::write::{Target, Write};
 fn request_to_watch(claim: &Claim) -> Option<(&Claim, String)> {
     let is_open = claim.is_unallocated() && claim.owning_pod.is_some();
     let [request] = &claim.device_claim.requests[..] else { return None };
-    (is_open && claim.device_claim.constraints.is_empty() && request.access == Access::AdminToAll)
+    (is_open
+        && claim.device_claim.constraints.is_empty()
+        && request.access == DeviceAccess::AdminToAll)
         .then(|| (claim, request.name.clone()))
 }
 

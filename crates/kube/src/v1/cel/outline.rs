@@ -13,6 +13,8 @@ const DEEPEST: usize = 100;
 const HEAVIEST: u64 = 50_000;
 /// The API's limit on a device's attributes and capacities.
 const MOST_ATTRIBUTES: u64 = 32;
+/// The cost of a thread, and of making the device's value.
+const STEPS_TO_START: u64 = 130;
 /// The cost of compiling a regular expression, and one that may repeat its parts many times over.
 const PLAIN_PATTERN: u64 = 500;
 const ANY_PATTERN: u64 = 20_000;
@@ -27,8 +29,8 @@ const FUNCTIONS: &str = "add asApproximateFloat asInteger charAt compareTo conta
 pub struct Outline {
     /// A bound on the work of one run, in steps of about a microsecond.
     pub weight: u64,
-    /// The domains that it looks into.
-    pub domains: BTreeSet<String>,
+    /// Why it must not be run.
+    pub fault: Option<SelectorFault>,
     pub reads: Reads,
 }
 
@@ -37,14 +39,16 @@ pub fn unsupported(why: impl Into<String>) -> SelectorFault {
 }
 
 impl Outline {
-    /// Also rewrites what the library lacks into what it has. Fails with the reason not to run it.
-    pub(super) fn of(tree: &mut IdedExpr) -> Result<Self, SelectorFault> {
+    /// Also rewrites what the library lacks into what it has.
+    pub(super) fn of(tree: &mut IdedExpr) -> Self {
         let mut outline = Self::default();
         outline.reads.names = Some(BTreeSet::new());
-        // Making the device's value costs about as much as a short expression.
-        outline.weight = MOST_ATTRIBUTES + outline.weigh(tree, &mut Vec::new(), 0)?;
+        match outline.weigh(tree, &mut Vec::new(), 0) {
+            Ok(weight) => outline.weight = STEPS_TO_START + weight,
+            Err(fault) => outline.fault = Some(fault),
+        }
         outline.note_required(tree);
-        Ok(outline)
+        outline
     }
 
     /// A bound on both the work and the size of the result. `scope` has that of each variable.
@@ -99,7 +103,7 @@ impl Outline {
         let (name, last) = (call.func_name.as_str(), call.args.last().and_then(text));
         match (name, last) {
             (INDEX | OPT_INDEX, Some(key)) if is_by_domain(&call.args[0]) => {
-                self.domains.insert(key.into());
+                self.reads.domains.insert(key.into());
             }
             (INDEX | OPT_INDEX, None) | ("size", _) => self.reads.names = None,
             ("matches" | "find", Some(pattern)) if is_plain(pattern) => {

@@ -180,6 +180,9 @@ fn a_class_is_ours_by_the_devices_that_it_selects() {
             "device.driver.endsWith('nvidia.com') && device.attributes['gpu.nvidia.com'].index > 8",
             "SelectorMatchesNothing",
         ),
+        ("device.attributes['gpu.nvidia.com'].productName == 'H100'", "SelectorMatchesNothing"),
+        ("device.attributes['gpu.nvidia.com'].produce == 'A100'", "InvalidParameters"),
+        ("device.driver == 'gpu.nvidia.com' && url('x').getHost() == ''", "SelectorNotUnderstood"),
         ("device.driver != 'gpu.nvidia.com'", "NotOurs"),
         ("device.driver == 'nic.example.com' && 'gpu.nvidia.com' != ''", "NotOurs"),
         ("device.attributes['nic.example.com'].beside == 'gpu.nvidia.com'", "NotOurs"),
@@ -211,4 +214,19 @@ fn other_extended_resources_and_the_pods_own_requests_need_room_on_the_node() {
     world.put(Kind::Class, "nic", json!({"spec": spec}));
     world.put(Kind::Pod, "p", json!({"spec": nic}));
     assert_eq!(gets(&mut world, exactly(&[from(GPU, &[])])), "n1-0", "another driver serves it");
+}
+
+#[test]
+fn a_large_full_cluster_is_said_to_be_full() {
+    let mut world = World::new(&[true]);
+    let taken =
+        json!([{"profile": "7g.80gb", "placement": {"start": 0, "size": 8}, "state": "Claimed"}]);
+    world.report_gpu(0, json!({"instances": taken}));
+    let (node, state) =
+        (world.get(Kind::Node, "n1").clone(), world.get(Kind::NodeState, "n1").clone());
+    for name in (2..=500).map(|number| format!("n{number}")) {
+        world.put(Kind::Node, &name, json!({"status": node["status"]}));
+        world.report(&name, state["status"].clone());
+    }
+    assert!(gets(&mut world, exactly(&[times(7, from(MIG, &[]))])).starts_with("Full"));
 }

@@ -19,7 +19,7 @@ use crate::status::text::{cause, title};
 pub const COLOURS: usize = 10;
 
 #[derive(Default)]
-pub struct Snapshot {
+pub struct Overview {
     pub nodes: Vec<Node>,
     pub capacity: Capacity,
     pub pending: Vec<Pending>,
@@ -28,7 +28,7 @@ pub struct Snapshot {
     pub loss: Option<Loss>,
 }
 
-/// Why a snapshot is no longer renewed.
+/// Why an overview is no longer renewed.
 pub struct Loss {
     pub since: Timestamp,
     pub cause: String,
@@ -90,7 +90,7 @@ impl Cluster {
     }
 
     /// Namespaces keep the colours that they have in `last`.
-    pub fn snapshot(&self, last: &Snapshot) -> Snapshot {
+    pub fn overview(&self, last: &Overview) -> Overview {
         let mut nodes: Vec<_> = self.nodes.values().cloned().collect();
         for node in nodes.iter_mut().filter(|node| !self.advisor.node_is_ready(&node.name)) {
             let name = &node.name;
@@ -98,7 +98,7 @@ impl Cluster {
             node.problems.insert(0, problem);
             node.ready = false;
         }
-        Snapshot {
+        Overview {
             capacity: self.advisor.capacity(),
             pending: self.advisor.pending().into_iter().map(Pending::of).collect(),
             namespaces: tenancies(&nodes, &last.namespaces),
