@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use gpu_dra_crds::NodeAllocationState;
+use gpu_dra_crds::{NodeAllocationState, describe_error, lacks_right};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::core::DeserializeGuard;
@@ -126,6 +126,12 @@ pub fn unknown_node(name: &str) -> anyhow::Error {
     anyhow!(
         "no agent has reported a node named {name:?}; `kubectl gpu status` lists those that have"
     )
+}
+
+/// An error in one line, with the remedy for a missing right.
+pub fn explain(error: &(dyn std::error::Error + 'static)) -> String {
+    let remedy = if lacks_right(error) { "; ask for a role that allows it" } else { "" };
+    describe_error(error) + remedy
 }
 
 /// Whether the API server answered with this HTTP status.

@@ -16,6 +16,7 @@ use kube::Client;
 use serde::Serialize;
 
 use crate::Answer;
+use crate::connect::explain;
 use crate::output::{self, Style, plain};
 use facts::Facts;
 
@@ -76,7 +77,7 @@ impl Report {
         ];
         let checks = checks.into_iter().filter_map(|(check, findings)| Some((check, findings?)));
         let entries = checks.flat_map(|(check, findings)| {
-            let unknown = |why| vec![Verdict::Unknown.because(format!("{why:#}"))];
+            let unknown = |why: &anyhow::Error| vec![Verdict::Unknown.because(explain(&**why))];
             let mut findings = findings.unwrap_or_else(unknown);
             findings.sort_by_key(|finding| finding.result);
             findings.into_iter().map(move |finding| Entry { check, finding })

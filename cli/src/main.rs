@@ -122,7 +122,7 @@ async fn main() -> ExitCode {
     match outcome {
         Ok(answer) => ExitCode::from(answer as u8),
         Err(error) => {
-            output::complain("error", &format!("{error:#}"));
+            output::complain("error", &connect::explain(&*error));
             ExitCode::FAILURE
         }
     }

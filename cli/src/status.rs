@@ -19,7 +19,7 @@ use kube::runtime::watcher::{self, Event, watcher};
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep_until};
 
-use crate::connect::{node_states, readable, unknown_node};
+use crate::connect::{explain, node_states, readable, unknown_node};
 use crate::output::{self, complain};
 use report::Report;
 
@@ -113,7 +113,8 @@ async fn watch(
             }
             Err(_) if was_cut_off => continue,
             Err(error) => {
-                let stale = format!("this may be out of date until the watch is back: {error}");
+                let cause = explain(&error);
+                let stale = format!("this may be out of date until the watch is back: {cause}");
                 complain("warning", &stale);
                 continue;
             }

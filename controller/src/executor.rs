@@ -65,7 +65,8 @@ impl<'a> Executor<'a> {
         let reply = match tokio::time::timeout(TIMEOUT, self.send(&call)).await {
             Ok(Ok(reply)) => reply,
             Ok(Err(error)) => {
-                self.failed(format!("a call to the API server failed: {error:#}"), None)
+                let cause = gpu_dra_crds::describe_error(&*error);
+                self.failed(format!("a call to the API server failed: {cause}"), None)
             }
             Err(_) => self.failed("the API server does not answer in time".into(), None),
         };
@@ -90,7 +91,8 @@ impl<'a> Executor<'a> {
             StatusCode::CONFLICT => Reply::Conflict,
             StatusCode::NOT_FOUND if names_it => Reply::NotFound,
             StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN | StatusCode::UNPROCESSABLE_ENTITY => {
-                tracing::warn!(target = ?call.target, why = ?status.message, "the API server refused a call");
+                let Address { collection, name, .. } = &address;
+                tracing::warn!(target = %format_args!("{collection}/{name}"), why = ?status.message, "the API server refused a call");
                 Reply::Refused(status.message)
             }
             code => {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
+use gpu_dra_crds::describe_error;
 use gpu_dra_crds::names::LEASE;
 use gpu_dra_kube::watch::Complaints;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
@@ -97,8 +98,9 @@ impl Election {
                 }
                 Ok(Ok(false)) => {}
                 Ok(Err(error)) => complaints.log(format!(
-                    "cannot take Lease {LEASE}; namespace {} must exist and allow it: {error}",
-                    self.namespace
+                    "cannot take Lease {LEASE}; namespace {} must exist and allow it: {}",
+                    self.namespace,
+                    describe_error(&error)
                 )),
                 Err(_) => complaints.log(format!("no answer about Lease {LEASE}")),
             }

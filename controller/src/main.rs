@@ -7,6 +7,8 @@ mod metrics;
 mod runtime;
 mod uninstall;
 
+use std::process::ExitCode;
+
 use anyhow::Context;
 use clap::Parser;
 use gpu_dra_daemon::Readiness;
@@ -21,8 +23,13 @@ use runtime::Controller;
 // The main thread takes every decision. The Lease, the probes and the connections have the other,
 // so that they never wait for one.
 #[tokio::main(worker_threads = 1)]
-async fn main() -> anyhow::Result<()> {
-    let flags = Arguments::parse();
+async fn main() -> ExitCode {
+    let Err(error) = run(Arguments::parse()).await else { return ExitCode::SUCCESS };
+    eprintln!("error: {}", gpu_dra_crds::describe_error(&*error));
+    ExitCode::FAILURE
+}
+
+async fn run(flags: Arguments) -> anyhow::Result<()> {
     gpu_dra_daemon::init_logging(flags.daemon.log_format, "info,kube=error");
     let mut config = flags.config().await.context(
         "cannot find the cluster; set KUBECONFIG or --kubeconfig, or run in a pod with a service account",

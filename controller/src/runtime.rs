@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::{Fuse, FusedFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use gpu_dra_crds::DraApi;
+use gpu_dra_crds::{DraApi, describe_error};
 use gpu_dra_daemon::Readiness;
 use gpu_dra_engine::Settings;
 use gpu_dra_kube::Allocator;
@@ -54,7 +54,7 @@ impl Controller {
         loop {
             let complaint = match served_api(&self.client).await {
                 Ok(api) => return api,
-                Err(error) => format!("{error:#}"),
+                Err(error) => describe_error(&*error),
             };
             self.readiness.set(Some(complaint.clone()));
             complaints.log(complaint);

@@ -10,6 +10,7 @@ mod resource;
 pub mod classic;
 mod definitions;
 mod dra_api;
+mod errors;
 mod handle;
 pub mod names;
 mod node_state;
@@ -21,6 +22,7 @@ mod sharing;
 
 pub use definitions::{Definition, definitions};
 pub use dra_api::DraApi;
+pub use errors::{describe_error, lacks_right};
 pub use handle::{Handle, HandleError};
 pub use node_state::*;
 pub use parameters::*;

@@ -30,7 +30,7 @@ fn main() {
         }
     };
     if let Err(error) = &result {
-        eprintln!("error: {}", one_line(&format!("{error:#}")));
+        eprintln!("error: {}", one_line(&gpu_dra_crds::describe_error(&**error)));
     }
     std::process::exit(result.is_err().into());
 }

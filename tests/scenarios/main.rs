@@ -15,6 +15,7 @@ mod plugin;
 mod quick;
 mod real_driver;
 mod released;
+mod rights;
 mod sharing;
 mod steering;
 mod takeover;
@@ -39,6 +40,7 @@ fn main() -> std::process::ExitCode {
     topic("plugin", plugin::scenarios());
     topic("real_driver", real_driver::scenarios());
     topic("released", released::scenarios());
+    topic("rights", rights::scenarios());
     topic("sharing", sharing::scenarios());
     topic("takeover", takeover::scenarios());
     topic("trust", trust::scenarios());

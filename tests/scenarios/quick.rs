@@ -51,6 +51,7 @@ pub const NAMES: &[&str] = &[
     "released::a_takeover_that_the_release_began_is_finished_and_reverted@1.30",
     "released::every_json_field_and_metric_is_still_printed@1.30",
     "released::the_api_server_keeps_all_of_a_released_node_state@1.30",
+    "rights::f43_each_program_names_the_right_that_it_lacks_in_one_line@1.30",
     "steering::placement_scheduler_follows_the_selected_node@1.30",
     "steering::small_pods_do_not_starve_a_large_one@1.30",
     "takeover::daemons_that_already_run_wait_for_the_ledgers_and_a_revert_keeps_their_work@1.30",

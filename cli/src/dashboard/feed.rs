@@ -13,6 +13,7 @@ use tokio::sync::watch::Sender;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::overview::{Cluster, Loss, Overview};
+use crate::connect::explain;
 
 /// Changes are gathered for this long, so that a busy cluster is not summed up after each.
 const GATHERING: Duration = Duration::from_millis(500);
@@ -74,20 +75,12 @@ impl Feed {
 async fn reopen(client: &Client, mut error: Error, overviews: &Sender<Overview>) -> Feed {
     let since = Timestamp::now();
     loop {
-        overviews.send_modify(|last| last.loss = Some(Loss { since, cause: cause(&error) }));
+        overviews.send_modify(|last| last.loss = Some(Loss { since, cause: explain(&*error) }));
         sleep(PAUSE).await;
         match Feed::open(client).await {
             Ok(feed) => return feed,
             Err(another) => error = another,
         }
-    }
-}
-
-/// The layers between the first and the last only repeat them.
-fn cause(error: &Error) -> String {
-    match error.chain().skip(1).last() {
-        Some(root) => format!("{error}: {root}"),
-        None => error.to_string(),
     }
 }
 

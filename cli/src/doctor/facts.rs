@@ -198,8 +198,7 @@ fn known<T>(what: &str, read: kube::Result<T>) -> Known<T> {
         kube::Error::Api(status) if status.code == 404 => {
             anyhow!("the cluster does not serve {what}")
         }
-        kube::Error::Api(status) => anyhow!("cannot read {what}: {}", status.message),
-        other => anyhow!("cannot read {what}: {other}"),
+        other => anyhow!("cannot read {what}: {}", connect::explain(&other)),
     })
 }
 

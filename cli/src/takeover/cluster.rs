@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use gpu_dra_crds::describe_error;
 use gpu_dra_crds::names::NODE_STATE_GROUP;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{
@@ -185,10 +186,10 @@ async fn persist(
         let (cause, may_pass) = match attempt().await {
             Ok(None) => return Ok(()),
             Ok(Some(not_yet)) => (not_yet.to_owned(), true),
-            Err(kube::Error::Api(status)) => {
-                (status.message.clone(), matches!(status.code, 404 | 405 | 409 | 429 | 500..))
-            }
-            Err(error) => (error.to_string(), false),
+            Err(error) => (
+                describe_error(&error),
+                matches!(&error, kube::Error::Api(it) if matches!(it.code, 404 | 405 | 409 | 429 | 500..)),
+            ),
         };
         if !may_pass || Instant::now() > deadline {
             bail!(

@@ -13,6 +13,9 @@ pub enum LogFormat {
 /// Logs to standard error, filtered by `RUST_LOG` or else by `default_filter`.
 pub fn init_logging(format: LogFormat, default_filter: &str) {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| default_filter.into());
+    // The library would repeat each refused watch in Rust's debug form.
+    let filter =
+        "kube_runtime::watcher=error".parse().into_iter().fold(filter, EnvFilter::add_directive);
     let logs =
         tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false).with_target(false);
     match format {

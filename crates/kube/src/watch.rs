@@ -136,7 +136,9 @@ fn watch<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>(
         watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 403 => {
             format!("may not list {plural}; {if_forbidden}: {}", status.message)
         }
-        _ => format!("cannot watch {plural}, trying again: {error}"),
+        _ => {
+            format!("cannot watch {plural}, trying again: {}", gpu_dra_crds::describe_error(error))
+        }
     };
     let (mut listed, mut complaints) = (Vec::new(), Complaints::default());
     let mut step = move |event| {

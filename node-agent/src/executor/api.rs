@@ -2,14 +2,16 @@
 
 use std::fmt::Debug;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use backon::ExponentialBuilder;
 use futures::{Stream, StreamExt};
 use gpu_dra_agent::{Event, LiveClaim, NodeSettings, StepError, StepResult};
 use gpu_dra_crds::classic::ResourceClaim;
-use gpu_dra_crds::{ClaimInfo, DraApi, NodeAllocationState, NodeAllocationStateStatus};
+use gpu_dra_crds::{
+    ClaimInfo, DraApi, NodeAllocationState, NodeAllocationStateStatus, describe_error, lacks_right,
+};
 use gpu_dra_layout::{STATE_LABEL, State};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{ConfigMap, Node};
@@ -26,6 +28,8 @@ use super::Events;
 use crate::options::Options;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+/// How often a failure that goes on is logged again.
+const REMINDER: Duration = Duration::from_secs(60);
 /// The longest pause is short, so that the agent is back soon after the API server is.
 const WATCH_BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(200))
@@ -101,7 +105,7 @@ impl Api {
                 }
                 // What was read last still stands.
                 Err(_) if has_answered => return,
-                Err(error) => Err(format!("cannot read the {place}: {error}")),
+                Err(error) => Err(format!("cannot read the {place}: {}", explain(&error))),
             };
             has_answered = true;
             let _ = events.send(Event::Layouts(data.map_err(StepError::Failed)));
@@ -190,12 +194,17 @@ impl Api {
     ) {
         let backoff = watcher::ExponentialBackoff::from(WATCH_BACKOFF);
         let mut changes = std::pin::pin!(changes.backoff(backoff));
+        let mut logged: Option<(String, Instant)> = None;
         while let Some(change) = changes.next().await {
             if let Err(error) = &change {
-                tracing::warn!(
-                    "cannot watch the {kind}: {error}; check that the API server is up, and that \
-                     gpu-dra's CRDs and roles are installed"
-                );
+                let cause = explain(error);
+                if logged
+                    .as_ref()
+                    .is_none_or(|(last, at)| *last != cause || at.elapsed() > REMINDER)
+                {
+                    tracing::warn!("cannot watch the {kind}: {cause}");
+                    logged = Some((cause, Instant::now()));
+                }
                 self.watch_failed.notify_one();
             }
             see(change);
@@ -203,12 +212,21 @@ impl Api {
     }
 }
 
+/// Why a watch fails, with the remedy.
+fn explain(error: &watcher::Error) -> String {
+    let remedy = if lacks_right(error) {
+        "run `helm upgrade`, or apply the roles in manifests/rbac and, for layouts, manifests/layouts"
+    } else {
+        "check that the API server is up, and that gpu-dra's CRDs are installed"
+    };
+    format!("{}; {remedy}", describe_error(error))
+}
+
 pub async fn request<T>(what: &str, call: impl Future<Output = kube::Result<T>>) -> StepResult<T> {
     let cause = match tokio::time::timeout(REQUEST_TIMEOUT, call).await {
         Ok(Ok(answer)) => return Ok(answer),
         Ok(Err(kube::Error::Api(status))) if status.code == 409 => return Err(StepError::Conflict),
-        Ok(Err(kube::Error::Api(status))) => status.message,
-        Ok(Err(error)) => error.to_string(),
+        Ok(Err(error)) => describe_error(&error),
         Err(_) => "the API server does not answer".into(),
     };
     Err(StepError::Failed(format!("cannot {what}: {cause}")))

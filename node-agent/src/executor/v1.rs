@@ -63,7 +63,8 @@ impl Api {
             let has_changed = match change {
                 Err(error) => {
                     return see(Err(StepError::Failed(format!(
-                        "cannot watch the {kind}: {error}"
+                        "cannot watch the {kind}: {}",
+                        gpu_dra_crds::describe_error(&error)
                     ))));
                 }
                 Ok(watcher::Event::Init) => return listed.clear(),
