@@ -292,8 +292,8 @@ async fn distinct_attributes_capacity_and_taints_are_read_as_the_scheduler_reads
     let devices = json!({"pool": "gpu.nvidia.com/a", "device": "gpu-2"});
     let rule = json!({"deviceSelector": devices, "taint": taint});
     world.create(build::object(kind::TAINT_RULE, "repair", rule)).await?;
-    let apart = |name, count| {
-        let constraints = json!([{"distinctAttribute": "gpu.nvidia.com/parentUUID"}]);
+    let apart = |name, count, attribute: &str| {
+        let constraints = json!([{"distinctAttribute": format!("gpu.nvidia.com/{attribute}")}]);
         let claim =
             (0..count).fold(v1::claim(name), |claim, n| claim.mig(&format!("r{n}"), "1g.10gb"));
         claim.with(json!({"spec": {"devices": {"constraints": constraints}}}))
@@ -307,8 +307,10 @@ async fn distinct_attributes_capacity_and_taints_are_read_as_the_scheduler_reads
         v1::claim(name).gpu("r").with_request(json!({"count": 2, "tolerations": tolerations}))
     };
     let cases = [
-        (apart("two", 2), None),
-        (apart("three", 3), Some(("NotTogether", "distinctAttribute"))),
+        (apart("two", 2, "parentUUID"), None),
+        (apart("lacking", 2, "lanes"), Some(("NotTogether", "distinctAttribute"))),
+        // There are two such GPUs, but 1.34.3 takes equal values for distinct ones.
+        (apart("three", 3, "parentUUID"), None),
         (needing("enough", "memory", "30Gi"), None),
         (needing("large", "memory", "50Gi"), Some(("Full", "7g.80gb"))),
         (needing("huge", "memory", "90Gi"), Some(("SelectorMatchesNothing", "memory 90Gi"))),
