@@ -7,10 +7,10 @@ mod selection;
 use gpu_dra_crds::Sharing;
 use gpu_dra_model::compute::{ComputeProfile, positions};
 use gpu_dra_model::{
-    Cause, Claim, ClaimState, Class, Key, Parameters, ParametersKind, Reason, Uid, WorkloadId,
+    Cause, Claim, ClaimState, Class, Key, NodeSelector, Parameters, ParametersKind, Reason, Uid,
+    WorkloadId,
 };
 use gpu_dra_planner::{Parent, Request, SliceSize, Want, canonical_profile};
-use k8s_openapi::api::core::v1::NodeSelector;
 
 use crate::cache::Cache;
 use crate::settings::Mode;

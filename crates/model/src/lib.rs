@@ -16,6 +16,8 @@ mod taint;
 
 pub use claim::*;
 pub use devices::*;
+pub use k8s_openapi::api::core::v1::NodeSelector;
+pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 pub use key::{Key, Uid, Version, WorkloadId};
 pub use node::{Node, NodeInfo};
 pub use parameters::{Parameters, ParametersKind};

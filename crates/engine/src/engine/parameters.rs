@@ -5,9 +5,8 @@ use std::borrow::Cow;
 use gpu_dra_crds::names::SATISFIABLE;
 use gpu_dra_crds::{Condition, ObservedCondition, ParametersStatus};
 use gpu_dra_model::gpu::ReportedGpu;
-use gpu_dra_model::{Cause, Key, Parameters, ParametersKind, Reason};
+use gpu_dra_model::{Cause, Key, Parameters, ParametersKind, Reason, Time};
 use gpu_dra_planner::Request;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::Engine;
 use crate::snapshot::GpuNode;

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use gpu_dra_crds::ClaimInfo;
-use gpu_dra_model::{Cause, Version, WorkloadId, key};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use gpu_dra_model::{Cause, ObjectMeta, Version, WorkloadId, key};
 
 use super::Engine;
 use crate::commit::Phase;

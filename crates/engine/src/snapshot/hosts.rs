@@ -5,8 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use gpu_dra_model::{HostNeeds, Key, NodeInfo, PodInfo};
-use k8s_openapi::api::core::v1::NodeSelector;
+use gpu_dra_model::{HostNeeds, Key, NodeInfo, NodeSelector, PodInfo};
 
 #[derive(Default)]
 pub struct Hosts {

@@ -9,8 +9,7 @@ use std::time::Duration;
 
 use gpu_dra_crds::NodeAllocationStateSpec;
 use gpu_dra_model::classes::GPU_CLASS;
-use gpu_dra_model::{Class, Version, key};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use gpu_dra_model::{Class, ObjectMeta, Version, key};
 
 use crate::engine::Engine;
 use crate::work_queue::Task;
