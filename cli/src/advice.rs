@@ -8,7 +8,7 @@ use gpu_dra_crds::{Allocation, DraApi, NodeAllocationState};
 use gpu_dra_engine::{Assignment, WorkloadStatus};
 use gpu_dra_kube::watch::{served_api, watch_all};
 use gpu_dra_kube::{Advisor, Change, Object};
-use gpu_dra_model::{Cause, Key, WorkloadId};
+use gpu_dra_model::{Cause, Key, Reason, WorkloadId};
 use kube::{Client, Resource, ResourceExt};
 use serde::Serialize;
 
@@ -30,6 +30,9 @@ pub struct Verdict {
     /// That of the Event which the pod would get.
     pub reason: Option<&'static str>,
     pub message: Option<String>,
+    /// What else is worth knowing of a pod that has its devices or would get them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -39,6 +42,8 @@ pub enum Outcome {
     Allocated,
     Fits,
     DoesNotFit,
+    /// It depends on profiles that no driver has told yet.
+    Unknown,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -101,6 +106,21 @@ impl ClusterState {
         self.advisor.observe(change);
     }
 
+    /// The status as it is printed.
+    pub fn verdict(&self, id: &WorkloadId, status: WorkloadStatus) -> Verdict {
+        let verdict = Verdict::from(status);
+        match verdict.result {
+            Outcome::Allocated | Outcome::Fits => {
+                Verdict { notes: self.advisor.notes(id), ..verdict }
+            }
+            _ => {
+                let held = self.advisor.allocation(id).map(WorkloadStatus::Allocated);
+                let Verdict { node, claims, .. } = held.map(Verdict::from).unwrap_or_default();
+                Verdict { node, claims, ..verdict }
+            }
+        }
+    }
+
     /// Such as `1g.5gb at slice 6 of GPU 0`. With `wide`, GPUs go by their UUIDs.
     pub fn describe(&self, devices: &Allocation, wide: bool) -> String {
         let gpu = |uuid: &String| {
@@ -154,7 +174,11 @@ impl From<WorkloadStatus> for Verdict {
             WorkloadStatus::Allocated(it) => placed(Outcome::Allocated, it),
             WorkloadStatus::Fits(it) => placed(Outcome::Fits, it),
             WorkloadStatus::Stuck(Cause { reason, message }) => Self {
-                result: Outcome::DoesNotFit,
+                result: if reason == Reason::Negotiating {
+                    Outcome::Fits
+                } else {
+                    Outcome::DoesNotFit
+                },
                 reason: Some(reason.name()),
                 message: Some(message),
                 ..Self::default()

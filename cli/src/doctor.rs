@@ -4,6 +4,7 @@ mod devices;
 mod facts;
 mod gates;
 mod installation;
+mod limitations;
 mod nodes;
 mod scheduler;
 #[cfg(test)]
@@ -74,6 +75,7 @@ impl Report {
             ("driver", Some(nodes::driver(facts))),
             ("slices", slices),
             ("ledgers", api.map(|_| nodes::ledgers(facts))),
+            ("limitations", api.map(|_| limitations::check(facts))),
         ];
         let checks = checks.into_iter().filter_map(|(check, findings)| Some((check, findings?)));
         let entries = checks.flat_map(|(check, findings)| {

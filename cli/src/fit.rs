@@ -7,7 +7,9 @@ mod tests;
 
 use anyhow::{Context, Result, ensure};
 use gpu_dra_crds::{DraApi, Shallow};
+use gpu_dra_engine::WorkloadStatus;
 use gpu_dra_kube::Change;
+use gpu_dra_model::Reason;
 use kube::api::{ApiResource, DynamicObject};
 use kube::{Api, Client};
 use serde::Serialize;
@@ -50,7 +52,9 @@ pub async fn run(client: Client, Options { files, output }: Options) -> Result<A
     let documents = files::read(&files)?;
     let mut snapshot = ClusterState::read(&client).await?;
     let api = snapshot.advisor.api();
-    let manifests = Manifests::of(documents, client.default_namespace(), api)?;
+    let mut manifests = Manifests::of(documents, client.default_namespace(), api)?;
+    // They matter only where room is set aside, so someone who may not read them still gets an answer.
+    manifests.set_priorities(&list(&Api::all(client.clone())).await.unwrap_or_default());
     let templates = templates(client, api).await.context("cannot list ResourceClaimTemplates")?;
     let report = Report::rehearse(manifests, templates, &mut snapshot)?;
     output.print(&report, |style| report.text(&snapshot, style))?;
@@ -80,7 +84,12 @@ impl Report {
             objects
                 .into_iter()
                 .for_each(|object| snapshot.advisor.observe(Change::Applied(object)));
-            let (subject, verdict) = (Subject::new(&id), snapshot.advisor.rehearse(&id).into());
+            let status = snapshot.advisor.rehearse(&id);
+            let is_unknown = matches!(&status, WorkloadStatus::Stuck(it) if it.reason == Reason::SwitchingMigMode);
+            let (subject, mut verdict) = (Subject::new(&id), snapshot.verdict(&id, status));
+            if is_unknown {
+                verdict.result = Outcome::Unknown;
+            }
             items.push(Item { subject, exists: snapshot.existing.contains(&id), verdict });
         }
         ensure!(
@@ -92,11 +101,7 @@ impl Report {
                 ""
             }
         );
-        Ok(Self {
-            version: 1,
-            fits: items.iter().all(|item| item.verdict.result != Outcome::DoesNotFit),
-            items,
-        })
+        Ok(Self { version: 1, fits: items.iter().all(|item| item.verdict.reason.is_none()), items })
     }
 
     fn text(&self, snapshot: &ClusterState, style: Style) -> String {
@@ -111,17 +116,21 @@ impl Report {
                 .claims
                 .iter()
                 .map(|it| format!("{}: {}", it.name, snapshot.describe(&it.devices, style.wide)));
-            for line in grants.chain(verdict.reason.map(|_| verdict.cause())) {
+            let notes = verdict.notes.iter().map(|note| format!("Note: {note}."));
+            for line in grants.chain(verdict.reason.map(|_| verdict.cause())).chain(notes) {
                 rows.push(std::mem::take(&mut lead).into_iter().chain([line]).collect());
             }
         }
-        let summary =
-            match judged.iter().filter(|item| item.verdict.result == Outcome::DoesNotFit).count() {
-                0 => style.paint(Style::GREEN, "Everything fits."),
-                left_out => {
-                    style.paint(Style::RED, &format!("{left_out} of {} would wait.", judged.len()))
-                }
-            };
+        let count = |result| judged.iter().filter(|item| item.verdict.result == result).count();
+        let summary = match (count(Outcome::DoesNotFit), count(Outcome::Unknown), judged.len()) {
+            (0, 0, _) => style.paint(Style::GREEN, "Everything fits."),
+            (0, unknown, all) => {
+                style.paint(Style::YELLOW, &format!("{unknown} of {all} cannot be told yet."))
+            }
+            (left_out, _, all) => {
+                style.paint(Style::RED, &format!("{left_out} of {all} would wait."))
+            }
+        };
         format!("{}\n{summary}\n", table(&rows))
     }
 }

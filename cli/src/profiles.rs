@@ -50,7 +50,7 @@ pub async fn run(client: Client, output: output::Options) -> Result<()> {
 impl Report {
     fn of(ClusterState { advisor, states, .. }: &ClusterState) -> Self {
         let capacity = advisor.capacity();
-        let (available, used) = (capacity.free_gpus, capacity.used_gpus);
+        let (available, used) = (capacity.free_gpus + capacity.switchable_gpus, capacity.used_gpus);
         let mut whole_gpus = Offer { available, used, total: available + used, ..Offer::default() };
         let counts = capacity.profiles.into_iter();
         let mut offers: BTreeMap<_, _> = counts
@@ -69,11 +69,11 @@ impl Report {
 
         for status in states.iter().map(|state| &state.status).filter(|status| status.is_ready()) {
             for gpu in status.gpus().filter(|gpu| gpu.unavailable.is_none()) {
-                if !gpu.mig_enabled {
+                if !gpu.mig_enabled || gpu.switchable {
                     whole_gpus.add(&gpu.product_name, Some(gpu.memory_bytes));
-                    continue;
                 }
-                for profile in status.profiles_of(&gpu.product_name) {
+                let profiles = status.profiles_of(&gpu.product_name);
+                for profile in profiles.filter(|_| gpu.mig_enabled || gpu.switchable) {
                     offers
                         .get_mut(&profile.profile)
                         .into_iter()

@@ -18,7 +18,7 @@ const SHOWN_VERDICTS: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A pod's name, or resourceclaim/NAME. Without it, all that cannot be served are listed
+    /// A pod's name, or resourceclaim/NAME. Without it, all that ask for a GPU and do not run are listed
     #[arg(value_name = "POD")]
     name: Option<String>,
     #[command(flatten)]
@@ -58,6 +58,8 @@ struct OnNode {
     verdict: Verdict,
     /// As `namespace/name`.
     pods_to_move: Vec<String>,
+    /// On a full node: the fewest pods whose end would make room.
+    holders: Vec<String>,
 }
 
 pub async fn run(
@@ -78,7 +80,7 @@ pub async fn run(
         });
         let waiting = Waiting { version: 1, items: items.collect() };
         output.print(&waiting, |_| waiting.text(&scope))?;
-        return Ok(waiting.items.is_empty().into());
+        return Ok(waiting.items.iter().all(|it| it.verdict.result == Outcome::Fits).into());
     };
 
     let (kind, bare) = parse(&name)?;
@@ -105,7 +107,10 @@ pub async fn run(
     let id = kind(key.clone());
     let report = Report {
         version: 1,
-        entry: Entry { subject: Subject::new(&id), verdict: snapshot.advisor.status(&id).into() },
+        entry: Entry {
+            subject: Subject::new(&id),
+            verdict: snapshot.verdict(&id, snapshot.advisor.status(&id)),
+        },
         scheduler_message: if matches!(id, WorkloadId::Pod(_)) {
             scheduler_message(client.clone(), key).await
         } else {
@@ -142,12 +147,13 @@ async fn scheduler_message(client: Client, key: &Key) -> Option<String> {
 }
 
 impl From<NodeVerdict> for OnNode {
-    fn from(NodeVerdict { node, outcome, pods_to_move }: NodeVerdict) -> Self {
+    fn from(NodeVerdict { node, outcome, pods_to_move, holders }: NodeVerdict) -> Self {
         let verdict = Verdict {
             node: Some(node),
             ..outcome.map_or_else(WorkloadStatus::Stuck, WorkloadStatus::Fits).into()
         };
-        Self { verdict, pods_to_move: pods_to_move.iter().map(Key::to_string).collect() }
+        let names = |pods: Vec<Key>| pods.iter().map(Key::to_string).collect();
+        Self { verdict, pods_to_move: names(pods_to_move), holders: names(holders) }
     }
 }
 
@@ -174,7 +180,10 @@ impl Report {
             Outcome::Fits => format!(
                 "{name} fits on {node} now. If it goes on waiting, run `kubectl gpu doctor`."
             ),
-            Outcome::DoesNotFit => format!("{name} does not fit. {}", verdict.cause()),
+            _ if verdict.node.is_some() => {
+                format!("{name} has devices on {node}, and is in trouble. {}", verdict.cause())
+            }
+            _ => format!("{name} does not fit. {}", verdict.cause()),
         }];
         lines.extend(
             verdict
@@ -182,6 +191,7 @@ impl Report {
                 .iter()
                 .map(|it| format!("  {}: {}", it.name, snapshot.describe(&it.devices, style.wide))),
         );
+        lines.extend(verdict.notes.iter().map(|note| format!("Note: {note}.")));
         if let Some(message) =
             self.scheduler_message.as_ref().filter(|_| verdict.result != Outcome::DoesNotFit)
         {
@@ -191,7 +201,7 @@ impl Report {
             .nodes
             .iter()
             .filter(|it| verdict.result == Outcome::DoesNotFit && !it.pods_to_move.is_empty());
-        if let Some(OnNode { verdict, pods_to_move }) =
+        if let Some(OnNode { verdict, pods_to_move, .. }) =
             movable.min_by_key(|it| it.pods_to_move.len())
         {
             lines.push(format!(
@@ -205,10 +215,11 @@ impl Report {
 
     fn by_node(&self, style: Style) -> String {
         let mut alike = BTreeMap::<_, Vec<String>>::new();
-        for OnNode { verdict, pods_to_move } in &self.nodes {
+        for OnNode { verdict, pods_to_move, holders } in &self.nodes {
             let text = match (verdict.result, pods_to_move.as_slice()) {
                 (Outcome::Fits, _) => "fits".into(),
-                (_, []) => verdict.cause(),
+                (_, []) if holders.is_empty() => verdict.cause(),
+                (_, []) => format!("{} It is held by {}.", verdict.cause(), some_of(holders)),
                 (_, pods) => format!("{} Move {}.", verdict.cause(), pods.join(", ")),
             };
             // The most hopeful first.

@@ -62,6 +62,7 @@ impl Metrics {
         let capacity = &stats.capacity;
         let gpus = [
             ("free", capacity.free_gpus),
+            ("withheld", capacity.withheld_gpus),
             ("used", capacity.used_gpus),
             ("mig", capacity.mig_gpus),
             ("unavailable", capacity.unavailable_gpus),

@@ -21,6 +21,12 @@ pub const REFUSED_ANNOTATION: &str = "gpu.resource.nvidia.com/refused";
 /// On a claim: the version at which a half-done allocation was given up.
 pub const ABANDONED_ANNOTATION: &str = "gpu.resource.nvidia.com/abandoned";
 
+/// On a claim: how often the controller has reminded Kubernetes that the claim's pod has ended.
+pub const REMINDERS_ANNOTATION: &str = "gpu.resource.nvidia.com/reminders";
+
+/// On a NodeAllocationState: the devices that are set aside for pods that wait.
+pub const RESERVED_ANNOTATION: &str = "gpu.resource.nvidia.com/reserved";
+
 /// The Lease that the controller's replicas compete for.
 pub const LEASE: &str = "gpu-dra-controller";
 

@@ -65,7 +65,7 @@ groups:
       - alert: GpuDraClaimsCannotBeServed
         expr: |
           max by (reason) (
-            gpu_dra_pending{reason!~"Full|Fragmented|InstanceLimit|NotTogether|WaitingInLine|Negotiating"}
+            gpu_dra_pending{reason!~"Full|Fragmented|InstanceLimit|NotTogether|WaitingInLine|Negotiating|SchedulingGated|ClaimInUse"}
           ) > 0
         for: 15m
         labels: {severity: warning}

@@ -21,6 +21,7 @@ mod steering;
 mod takeover;
 mod trust;
 mod v1;
+mod verdicts;
 
 fn main() -> std::process::ExitCode {
     let mut topics = Vec::new();
@@ -45,5 +46,6 @@ fn main() -> std::process::ExitCode {
     topic("takeover", takeover::scenarios());
     topic("trust", trust::scenarios());
     topic("v1", v1::scenarios());
+    topic("verdicts", verdicts::scenarios());
     gpu_dra_e2e::run(topics, quick::NAMES)
 }

@@ -38,7 +38,7 @@ pub async fn start(daemon: &Daemon) -> Result<String> {
     start_with(daemon, &[]).await
 }
 
-async fn start_with(daemon: &Daemon, flags: &[&str]) -> Result<String> {
+pub async fn start_with(daemon: &Daemon, flags: &[&str]) -> Result<String> {
     daemon.start(&[&FLAGS, flags].concat()).await?;
     daemon.logged("serving /healthz").await?;
     let address = |entry: &Value| entry["address"].as_str().map(str::to_owned);

@@ -18,6 +18,11 @@ pub fn compat(file: &str) -> Option<PathBuf> {
     dir.is_dir().then(|| dir.join(file))
 }
 
+/// A file that shows a case from the field, if those lie beside the checkout.
+pub fn field_input(file: &str) -> Option<PathBuf> {
+    Some(repository().join("../shared/field-inputs").join(file)).filter(|it| it.is_file())
+}
+
 /// The objects of a YAML or JSON text.
 pub fn parse(text: &str) -> Result<Vec<Value>> {
     let documents: Vec<Value> = serde_saphyr::from_multiple(text)?;

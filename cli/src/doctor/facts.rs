@@ -9,6 +9,7 @@ use futures::{StreamExt, stream};
 use gpu_dra_crds::classic::{ResourceClaim, ResourceClass};
 use gpu_dra_crds::names::{DRIVER, LEASE};
 use gpu_dra_crds::{ClaimInfo, DeviceClassParameters, DraApi, NodeAllocationState, Shallow};
+use gpu_dra_engine::Limitation;
 use gpu_dra_v1::Granted;
 use gpu_dra_v1::names::MIG_CLASS;
 use k8s_openapi::api::admissionregistration::v1::{
@@ -22,6 +23,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::advice::ClusterState;
 use crate::connect::{self, answered, list};
 use crate::daemons::{self, AGENT, CONTROLLER, Daemon};
 
@@ -67,6 +69,8 @@ pub struct Facts {
     pub claims_for_all_slices: Vec<String>,
     /// Whether [`GUARD`] is installed.
     pub is_guarded: Known<bool>,
+    /// Each with the object that it is about.
+    pub limitations: Known<Vec<(String, Limitation)>>,
 }
 
 /// A claim that has devices of ours.
@@ -107,6 +111,7 @@ impl Facts {
             if is_v1 { known("admission policies", is_guarded(client).await) } else { Ok(false) };
         Ok(Self {
             kubernetes: version.git_version,
+            limitations: ClusterState::read(client).await.map(|it| it.advisor.limitations()),
             api,
             serves_alpha,
             api_server_gates,

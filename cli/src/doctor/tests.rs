@@ -67,6 +67,7 @@ fn healthy() -> Facts {
         claims: Ok(vec![claim]),
         claims_for_all_slices: Vec::new(),
         is_guarded: Ok(false),
+        limitations: Ok(Vec::new()),
     }
 }
 
@@ -105,6 +106,7 @@ ok       controller     replica-1 leads in namespace gpu-dra
 ok       agents         reported by n1
 ok       driver         every GPU is healthy (1 in all), on driver 580.65.06
 ok       ledgers        ledgers, claims and hardware agree (1 allocated)
+ok       limitations    no pod is caught in a known fault of Kubernetes, and no label is without effect
 ";
     assert_eq!(Report::of(&healthy()).text(Style::default()), expected);
 }
@@ -200,6 +202,7 @@ ok       agents         reported by n1
 ok       driver         every GPU is healthy (1 in all), on driver 580.65.06
 ok       slices         ResourceSlices and hardware agree (2 published)
 ok       ledgers        ledgers, claims and hardware agree (1 allocated)
+ok       limitations    no pod is caught in a known fault of Kubernetes, and no label is without effect
 ";
     assert_eq!(Report::of(&healthy_v1()).text(Style::default()), expected);
     let kubelet_gates = [("n1".into(), Some([].into()))].into();

@@ -12,6 +12,7 @@ use gpu_dra_crds::{
 use gpu_dra_kube::Object;
 use gpu_dra_model::{Key, Pod, WorkloadId};
 use k8s_openapi::api::resource::v1;
+use k8s_openapi::api::scheduling::v1::PriorityClass;
 use kube::Resource;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -159,6 +160,19 @@ impl Manifests {
         Ok(())
     }
 
+    /// Gives the pods their priorities, as the API server would.
+    pub fn set_priorities(&mut self, classes: &[PriorityClass]) {
+        for (_, spec) in &mut self.pods {
+            let is_own = |class: &&PriorityClass| match spec["priorityClassName"].as_str() {
+                None | Some("") => class.global_default == Some(true),
+                name => class.metadata.name.as_deref() == name,
+            };
+            if let Some(class) = classes.iter().find(is_own) {
+                spec["priority"] = class.value.into();
+            }
+        }
+    }
+
     /// What to tell the advisor at once, and what to place in turn. Pods and claims cannot be changed, so of those that
     /// are `existing`, the cluster's count.
     pub fn into_objects(
@@ -220,7 +234,9 @@ impl Manifests {
 }
 
 fn metadata(kind: &str, key: &Key) -> Value {
-    json!({"namespace": key.namespace, "name": key.name, "uid": format!("{kind}/{key}")})
+    // It would come after all that exists, and so behind those who wait.
+    let (uid, created) = (format!("{kind}/{key}"), "9999-01-01T00:00:00Z");
+    json!({"namespace": key.namespace, "name": key.name, "uid": uid, "creationTimestamp": created})
 }
 
 fn claim(key: &Key, spec: &Value, owners: Value, api: DraApi) -> Result<Object> {

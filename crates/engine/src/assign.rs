@@ -10,7 +10,7 @@ use std::cell::{Cell, OnceCell, RefCell, RefMut};
 
 use gpu_dra_crds::{Allocation, Instance};
 use gpu_dra_model::gpu::allocation_of;
-use gpu_dra_model::{Key, PodInfo, SchedulingContext, WorkloadId};
+use gpu_dra_model::{Key, PodInfo, Reservation, SchedulingContext, Shortfall, WorkloadId};
 use gpu_dra_planner::{Gpu, Parent, Plan, Query, Request, Want};
 
 use crate::queue::{QueuedWorkload, Rank};
@@ -171,22 +171,23 @@ impl<'a> Search<'a> {
         self.workload.check_parts_on(node).ok()?;
         // A pod that holds devices already may be what the reservation's owner is waiting for.
         let has_to_yield = self.bound_to().is_none() && pinned.is_none();
-        let reserved = self.reserved_on(name).filter(|_| has_to_yield);
+        let reserved = self.reserved_on(name).filter(|_| has_to_yield).flat_map(|it| &it.devices);
         Some((node, self.gpus(node, &self.view.snapshot.overlay().assume(reserved))))
     }
 
     /// What is kept on the node for those who rank ahead.
-    fn reserved_on(&self, node: &str) -> impl Iterator<Item = &'a Assignment> + use<'a> {
-        // A claim that is only asked about has no rank, and its engine has no reservations.
-        let rank = self.queued.map_or_else(Rank::default, |queued| queued.rank);
-        self.view.queue.reservations.ahead_of(rank, node)
+    pub fn reserved_on(&self, node: &str) -> impl Iterator<Item = &'a Reservation> + use<'a> {
+        let rank = self.queued.map(|queued| queued.rank);
+        let is_ahead = move |(other, _): &(Rank, _)| rank.is_none_or(|own| *other < own);
+        self.view.reservations(node).filter(is_ahead).map(|(_, it)| it)
     }
 
     /// Whether the pod could get to this node now, GPUs aside.
     fn may_use(&self, name: &str) -> bool {
         // A bound pod has nowhere else to go.
         self.is_allowed_on(name)
-            && (self.bound_to().is_some() || !self.is_backed_off(name) && self.has_room_on(name))
+            && (self.bound_to().is_some()
+                || !self.is_backed_off(name) && self.shortfall(name).is_none())
     }
 
     /// Whether the workload could ever run on this node, as it is labelled and tainted now.
@@ -201,20 +202,22 @@ impl<'a> Search<'a> {
             }
     }
 
-    pub fn has_room_on(&self, node: &str) -> bool {
+    /// What the pod lacks on the node, GPUs aside.
+    pub fn shortfall(&self, node: &str) -> Option<Shortfall<'a>> {
+        self.view.snapshot.hosts.shortfall(node, self.pod?, |it| self.may_lack(node, it))
+    }
+
+    /// The same if the node were empty.
+    pub fn lasting_shortfall(&self, node: &str) -> Option<Shortfall<'a>> {
+        self.view.snapshot.hosts.lasting_shortfall(node, self.pod?.1, |it| self.may_lack(node, it))
+    }
+
+    fn may_lack(&self, node: &str, resource: &str) -> bool {
+        let mut requests = self.workload.selection.requests.iter();
         // If the scheduler offers a node that lacks a resource, it is set to ignore that resource.
-        let may_lack = |resource: &str| {
-            self.context.is_some_and(|context| context.lists(node))
-                || self.view.cache.class_serving(resource).is_some()
-                || self
-                    .workload
-                    .selection
-                    .requests
-                    .iter()
-                    .any(|it| it.is_plain && it.name == resource)
-        };
-        self.pod
-            .is_none_or(|(key, pod)| self.view.snapshot.hosts.has_room(node, key, pod, may_lack))
+        self.context.is_some_and(|context| context.lists(node))
+            || self.view.cache.class_serving(resource).is_some()
+            || requests.any(|it| it.is_plain && it.name == resource)
     }
 
     pub fn is_backed_off(&self, node: &str) -> bool {
@@ -223,7 +226,7 @@ impl<'a> Search<'a> {
     }
 
     /// Whether both ask for the same GPUs and are allowed on the same nodes.
-    pub fn is_like(&self, other: &Search) -> bool {
+    pub fn is_like(&self, other: &Search<'a>) -> bool {
         let (ours, theirs) = (self.workload, other.workload);
         // A bound pod may have devices waiting for it, and parts depend on their slices.
         let is_simple = |search: &Search| {
@@ -231,16 +234,23 @@ impl<'a> Search<'a> {
                 && search.workload.parts.is_empty()
                 && !search.workload.divides_slices()
         };
+        // A message may name an older replica, which is nobody else's business.
+        let traits = |(key, pod): (&'a Key, &'a PodInfo)| {
+            (
+                &pod.node_constraints,
+                &pod.needs,
+                pod.revision.as_ref().map(|it| (&key.namespace, it)),
+            )
+        };
         (&ours.requests, &ours.selection, &ours.selectors, &ours.pinned)
             == (&theirs.requests, &theirs.selection, &theirs.selectors, &theirs.pinned)
-            && self.pod.map(|(_, pod)| &pod.node_constraints)
-                == other.pod.map(|(_, pod)| &pod.node_constraints)
+            && self.pod.map(traits) == other.pod.map(traits)
             && is_simple(self)
             && is_simple(other)
     }
 
     /// The claims on the node that are not the pod's own.
-    fn others_on<'n>(&self, node: &'n GpuNode) -> impl Iterator<Item = &'n str> {
+    pub fn others_on<'n>(&self, node: &'n GpuNode) -> impl Iterator<Item = &'n str> {
         let own = self.pod.iter().flat_map(|(key, pod)| self.view.cache.claims_of(key, pod));
         let own: Vec<_> = own.map(|claim| claim.uid.as_str()).collect();
         node.claims().filter(move |uid| !own.contains(uid))

@@ -32,6 +32,8 @@ pub struct Cache {
     pub parameters: BTreeMap<(ParametersKind, Key), ParametersObject>,
     /// By the name of class parameters: whether pods may share a claim.
     pub sharable: BTreeMap<String, Result<bool, Cause>>,
+    /// Whether the scheduler lets init containers use the devices of those that run after them.
+    pub init_containers_share: bool,
 }
 
 /// An allocation that we have chosen and not yet written down.
@@ -175,6 +177,14 @@ impl Cache {
     /// The claim's class, if allocating it is our job.
     pub fn our_class(&self, claim: &Claim) -> Option<&Class> {
         self.class_of(claim).filter(|class| class.allocated_by == AllocatedBy::Us)
+    }
+
+    /// The pod's extended resources, as the scheduler counts them.
+    pub fn plain_requests<'a>(&self, pod: &'a PodInfo) -> Vec<(&'a str, u32)> {
+        match self.init_containers_share {
+            true => pod.extended_resources().collect(),
+            false => pod.summed_resources().collect(),
+        }
     }
 
     /// The class that serves an extended resource. Of several, the scheduler takes the newest.

@@ -12,6 +12,7 @@
 mod advice;
 mod assume;
 mod binding;
+mod events;
 mod handover;
 mod mig_modes;
 mod negotiation;
@@ -27,7 +28,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpu_dra_model::{Reason, WorkloadId};
+use gpu_dra_model::Reason;
 use gpu_dra_planner::{Capacity, Planner, Policy};
 
 use crate::cache::Cache;
@@ -110,13 +111,16 @@ impl Engine {
             match (task, self.settings.mode) {
                 (Task::Audit, _) => self.audit(),
                 (Task::Review, _) => self.review(),
+                (Task::Explain, _) => self.explain_afresh(),
+                (Task::Reserve, _) => self.reserve_early(),
                 (task @ (Task::Serve(_) | Task::Offer(_)), _) => self.serve_in_order(task),
                 (Task::Parameters(kind, key), _) => self.judge_parameters(kind, key),
                 (Task::Claim(uid), Mode::Controller) => self.write_claim(&uid),
                 (Task::Ledger(node), Mode::Controller) => self.write_ledger(&node),
                 (Task::Ledger(node), Mode::Scheduler) => self.mirror(&node),
                 (Task::Classes, Mode::Scheduler) => self.keep_classes(),
-                (Task::Claim(_), Mode::Scheduler) | (Task::Classes, Mode::Controller) => {}
+                (Task::Claim(uid), Mode::Scheduler) => self.remind_of_ended_pod(&uid),
+                (Task::Classes, Mode::Controller) => {}
             }
         }
         self.calls.take_actions()
@@ -129,10 +133,14 @@ impl Engine {
 
     pub fn stats(&self) -> Stats {
         let mut pending = BTreeMap::new();
-        for queued in self.queue.waiting.values().filter_map(|(id, _)| self.queue.get(id)) {
-            let told = queued.stuck_since.and(queued.last_event.as_ref());
-            let reason = told.map_or(Reason::Negotiating, |(cause, _)| cause.reason);
-            *pending.entry(reason.name()).or_default() += 1;
+        for (id, queued) in self.queue.iter() {
+            let told = self.told_reason(queued);
+            let waits =
+                self.queue.waiting.contains_key(&queued.rank).then_some(Reason::Negotiating);
+            let is_running = || self.cache.pod_of(id).is_some_and(|(_, pod)| pod.is_running);
+            if let Some(reason) = told.or(waits).filter(|_| !is_running()) {
+                *pending.entry(reason.name()).or_default() += 1;
+            }
         }
         let ready_nodes = self.snapshot.ready_nodes().count();
         let unready_nodes = self.snapshot.reported().count() - ready_nodes;
@@ -154,21 +162,25 @@ impl Engine {
     }
 
     fn review(&mut self) {
-        // Starting over would keep those at the back from ever having their turn.
-        if self.round.ran_out {
-            return self.tasks.add_soon(self.now, Task::Review);
-        }
-        let is_unbound =
-            |id: &&WorkloadId| self.cache.pod_of(id).is_some_and(|(_, it)| it.node.is_none());
-        // Whether a selection is ours depends on the cluster too.
-        let undecided = self.scheduler_allocates().then(|| self.queue.ids().filter(is_unbound));
-        for id in
-            self.queue.waiting.values().map(|(id, _)| id).chain(undecided.into_iter().flatten())
-        {
-            self.tasks.add(Task::Serve(id.clone()));
-        }
+        self.tasks.add(Task::Explain);
         for (kind, key) in self.cache.parameters.keys() {
             self.tasks.add(Task::Parameters(*kind, key.clone()));
+        }
+    }
+
+    fn explain_afresh(&mut self) {
+        // Starting over would keep those at the back from ever having their turn.
+        if self.round.ran_out {
+            return self.tasks.add_soon(self.now, Task::Explain);
+        }
+        let has_yet_to_run = |id| self.cache.pod_of(id).is_some_and(|(_, it)| it.node.is_none());
+        for (id, queued) in self.queue.iter() {
+            if queued.cause.is_some()
+                || self.queue.waiting.contains_key(&queued.rank)
+                || has_yet_to_run(id)
+            {
+                self.tasks.add(Task::Serve(id.clone()));
+            }
         }
     }
 

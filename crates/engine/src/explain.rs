@@ -1,124 +1,97 @@
-//! Says why a workload waits. Events, `why`, `fit` and the dashboard all come through here.
+//! Says why a workload does not run. Events, metrics, `why`, `fit` and the dashboard all come
+//! through here: first to [`View::fault`](crate::view::View::fault), and then to [`Search::judge`].
 //!
-//! A message changes only when its cause does, since each change is a new Event.
+//! A message changes only when its cause does, since each change is a new Event. Tenants read it,
+//! so it names nothing of another namespace, and says which remedies take an admin.
 
-mod allocated;
+mod faults;
+mod limitations;
 mod nodes;
 mod selection;
+mod shortage;
 
-use gpu_dra_model::{Cause, Reason};
+use std::time::Duration;
 
-use crate::assign::Search;
-use crate::settings::Mode;
-use crate::snapshot::GpuNode;
+use gpu_dra_model::{Cause, PodInfo, Reason};
 
-/// Why nothing fits, and whether other claims' ending can change that.
-#[derive(Clone)]
-pub struct Diagnosis {
+use crate::assign::{Choice, Search};
+use crate::snapshot::Assignment;
+pub use limitations::Limitation;
+pub use shortage::Diagnosis;
+
+/// Objects come by separate watches, so for a moment a pod's own allocation can look like a
+/// shortage.
+pub const SETTLING: Duration = Duration::from_millis(500);
+/// How long a claim may take to be made, or its watch to catch up.
+const LONGEST_LAG: Duration = Duration::from_secs(10);
+/// Well over the scheduler's longest backoff, so a pod that has fitted this long was passed over.
+const PASSED_OVER: Duration = Duration::from_secs(20);
+
+/// A cause, and how long it must last to be worth an Event.
+pub struct Trouble {
     pub cause: Cause,
-    pub can_wait: bool,
-    /// No node that the workload is allowed on has the GPUs, whatever else is in the way. So the
-    /// same holds for every workload that is like it.
-    pub lacks_gpus: bool,
-    /// One of those nodes switches MIG mode on demand.
-    pub may_switch: bool,
+    pub patience: Duration,
 }
 
-fn lasting(cause: Cause) -> Diagnosis {
-    Diagnosis { cause, can_wait: false, lacks_gpus: true, may_switch: false }
+impl Trouble {
+    pub fn after(patience: Duration) -> impl Fn(Cause) -> Self {
+        move |cause| Self { cause, patience }
+    }
 }
 
-fn passing(cause: Cause) -> Diagnosis {
-    Diagnosis { cause, can_wait: true, lacks_gpus: false, may_switch: false }
+#[derive(Default)]
+pub struct Judgement {
+    pub trouble: Option<Trouble>,
+    /// Absent if the devices are to be had.
+    pub diagnosis: Option<Diagnosis>,
 }
 
 impl Search<'_> {
-    /// For a workload that fits on none of these nodes. It is `None` while only a node that the
-    /// workload was just withdrawn from would do, since the user has heard why.
-    pub fn diagnose<'n>(&self, nodes: impl Iterator<Item = &'n str>) -> Option<Diagnosis> {
-        let requests = match &self.workload.requests {
-            Ok(requests) => requests,
-            Err(cause) => return Some(lasting(cause.clone())),
-        };
-        let (ready, not_ready): (Vec<_>, Vec<_>) = nodes
-            .filter(|node| self.is_allowed_on(node))
-            .partition(|node| self.ready_node(node).is_some());
-        let ready: Vec<_> = ready.into_iter().filter_map(|node| self.ready_node(node)).collect();
-        if ready.is_empty() {
-            return Some(lasting(self.without_ready_node(&not_ready)));
+    /// `known` is the diagnosis of a workload that is like this one.
+    pub fn judge(&self, known: Option<Diagnosis>) -> Judgement {
+        if let Some(fit) = known.is_none().then(|| self.any_fit()).flatten() {
+            return Judgement { trouble: self.despite_fit(&fit), diagnosis: None };
         }
-        if let Some((request, error)) = self.selector_error() {
-            return Some(lasting(self.about_selector_error(request, error)));
+        let may_switch = known.as_ref().is_none_or(|it| it.may_switch);
+        let plan = may_switch.then(|| self.switch_plan(self.all_nodes())).flatten();
+        if let Some(plan) = plan.filter(|it| it.gpus.is_empty()) {
+            let trouble = Trouble { cause: switching(&plan.node), patience: Duration::ZERO };
+            return Judgement { trouble: Some(trouble), diagnosis: None };
         }
-        if let Err(cause) = ready.iter().try_for_each(|node| self.workload.check_parts_on(node)) {
-            return Some(passing(cause));
-        }
-        let (unchanged, unserved) =
-            (self.view.snapshot.overlay(), self.workload.selection.unserved.clone());
-        let free: Vec<_> = ready
-            .iter()
-            .filter(|node| self.fits_after(node, &unchanged))
-            .map(|it| &*it.name)
-            .collect();
-        if !free.is_empty() {
-            return unserved.map(lasting).or_else(|| self.despite_free_gpus(&free).map(passing));
-        }
-        let (cause, can_wait) = if self.workload.selection.requests.is_empty() {
-            let gpus: Vec<_> = ready.iter().map(|node| self.gpus(node, &unchanged)).collect();
-            let explanation = self.view.planner.explain(requests, gpus.iter().map(AsRef::as_ref));
-            (explanation.clone().into(), explanation.can_wait)
-        } else {
-            self.selection_shortage(&ready)
-        };
-        let may_switch = self.view.settings.mode == Mode::Controller
-            && ready.iter().copied().any(GpuNode::has_switchable_gpu);
-        let shortage =
-            |cause, can_wait| Some(Diagnosis { cause, can_wait, lacks_gpus: true, may_switch });
-        if may_switch && !can_wait && ready.iter().any(|node| self.could_switch_on(node)) {
-            let message = format!(
-                "no GPU is in the MIG mode that this needs. One is switched as soon as it is idle \
-                 and has kept its mode for {} s.",
-                self.view.settings.mode_dwell.as_secs()
-            );
-            return shortage(Cause::new(Reason::AwaitingIdleGpu, message), true);
-        }
-        shortage(
-            unserved.filter(|_| can_wait).unwrap_or(self.counting(cause, &not_ready)),
-            can_wait,
-        )
+        let diagnosis = known.or_else(|| self.diagnose(self.all_nodes()));
+        let cause = diagnosis.as_ref().map(|it| self.with_limitations(it.cause.clone()));
+        Judgement { trouble: cause.map(Trouble::after(SETTLING)), diagnosis }
     }
 
-    fn despite_free_gpus(&self, free: &[&str]) -> Option<Cause> {
-        let open: Vec<_> = free.iter().filter(|node| !self.is_backed_off(node)).collect();
-        let roomy: Vec<_> = open.iter().filter(|node| self.has_room_on(node)).collect();
-        let (reason, message) = if open.is_empty() {
-            return None;
-        } else if roomy.is_empty() {
-            (
-                Reason::NodeUnsuitable,
-                "the nodes with free GPUs lack the CPU, memory, host ports or other resources that \
-                 the pod requests; wait for pods there to end, or request less",
-            )
-        } else if self.bound_to().and_then(|node| self.still_prepared(node)).is_some() {
-            (
-                Reason::AwaitingRelease,
-                "its node still keeps the devices that its claims had before, and those are out of \
-                 service or taken. It gets others once no container uses them; `kubectl describe \
-                 nas` has the details",
-            )
-        } else if roomy.iter().any(|node| !self.fits_on([***node])) {
-            (
-                Reason::WaitingInLine,
-                "the free GPUs are set aside for a pod that has a higher priority or has waited \
-                 longer; this one follows it",
-            )
-        } else {
-            (
-                Reason::NodeUnsuitable,
-                "the scheduler does not accept the nodes with free GPUs for this pod; its \
-                 FailedScheduling events say why",
-            )
-        };
-        Some(Cause::new(reason, message))
+    /// For a workload whose devices are to be had.
+    pub fn despite_fit(&self, fit: &Assignment) -> Option<Trouble> {
+        let cause = self.overlooked(fit).or_else(|| schedulers_cause(self.pod?.1))?;
+        Some(Trouble { cause: self.with_limitations(cause), patience: PASSED_OVER })
     }
+
+    fn any_fit(&self) -> Option<Assignment> {
+        match self.context {
+            Some(_) => self.choose().map(Choice::assignment),
+            None => self.all_nodes().find_map(|node| self.best([node])),
+        }
+    }
+}
+
+pub fn switching(node: &str) -> Cause {
+    let message =
+        format!("a GPU on node {node} is changing its MIG mode for this; that takes a moment");
+    Cause::new(Reason::SwitchingMigMode, message)
+}
+
+fn schedulers_cause(pod: &PodInfo) -> Option<Cause> {
+    let said = schedulers_words(pod)?;
+    Some(Cause::new(Reason::NotScheduled, format!("it lacks no GPU. The scheduler says: {said}")))
+}
+
+/// Without what it adds about claims that it could not free and pods that it could not preempt.
+fn schedulers_words(pod: &PodInfo) -> Option<&str> {
+    let additions = [" preemption:", " still not schedulable", " no new claims to deallocate"];
+    let said = pod.turned_down.as_deref()?;
+    let end = additions.iter().filter_map(|it| said.find(it)).min().unwrap_or(said.len());
+    Some(said[..end].trim_end_matches([',', ' '])).filter(|it| !it.is_empty())
 }

@@ -16,6 +16,7 @@
 mod assign;
 mod cache;
 mod calls;
+mod capacity;
 mod commit;
 mod engine;
 mod explain;
@@ -29,6 +30,7 @@ mod write;
 
 pub use cache::ParametersObject;
 pub use engine::{Engine, NodeVerdict, Stats, WorkloadStatus};
+pub use explain::Limitation;
 pub use settings::{Mode, Settings, Strategy};
 pub use snapshot::{Assignment, matcher};
 pub use write::{Action, Involved, LedgerEdit, Reply, Target, Write};

@@ -44,8 +44,10 @@ pub struct QueuedWorkload {
     pub last_event: Option<(Cause, Duration)>,
     /// Since when nothing has fitted.
     pub stuck_since: Option<Duration>,
-    /// In scheduler mode, what has been wrong since then.
-    pub cause: Option<Cause>,
+    /// Why it does not run, and when that is due to be told.
+    pub cause: Option<(Cause, Duration)>,
+    /// How many Events it has been sent.
+    pub events: u32,
     /// Nothing is assumed for it before this time.
     pub backoff_until: Duration,
     /// Nodes to stay away from, and until when.
@@ -106,6 +108,10 @@ impl Queue {
 
     pub fn get_mut(&mut self, id: &WorkloadId) -> Option<&mut QueuedWorkload> {
         self.all.get_mut(id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&WorkloadId, &QueuedWorkload)> {
+        self.all.iter()
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (&WorkloadId, &mut QueuedWorkload)> {

@@ -5,6 +5,8 @@ use std::time::Duration;
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub mode: Mode,
+    /// The engine is only asked, so what is set aside is what the leader shows.
+    pub is_observer: bool,
     pub placement: Strategy,
     /// How long a pod waits before slices are set aside for it.
     pub starvation_after: Duration,
@@ -38,6 +40,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             mode: Mode::Controller,
+            is_observer: false,
             placement: Strategy::Pack,
             starvation_after: Duration::from_secs(60),
             bind_timeout: Duration::from_secs(30),

@@ -12,11 +12,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpu_dra_crds::names::{CORDONED_ANNOTATION, cordoned_uuids};
+use gpu_dra_crds::names::{CORDONED_ANNOTATION, RESERVED_ANNOTATION, cordoned_uuids};
 use gpu_dra_crds::{AllocatedClaim, Allocation, NodeAllocationState, NodeAllocationStateSpec};
 use gpu_dra_model::gpu::{Geometries, ReportedGpu};
-use gpu_dra_model::{Node, Uid, key};
-use gpu_dra_planner::{Capacity, Geometry};
+use gpu_dra_model::{Node, Reservation, Uid, key};
+use gpu_dra_planner::Geometry;
 
 use hosts::Hosts;
 use matcher::DeviceMatcher;
@@ -67,10 +67,6 @@ impl Snapshot {
         self.nodes.keys().filter_map(|name| self.ready_node(name))
     }
 
-    pub fn capacity(&self) -> Capacity {
-        Capacity::of(self.ready_nodes().flat_map(|node| &node.gpus))
-    }
-
     pub fn overlay(&self) -> Overlay<'_> {
         Overlay::new(self)
     }
@@ -104,6 +100,9 @@ impl Snapshot {
     }
 
     pub fn set_state(&mut self, name: &str, state: Option<NodeAllocationState>) -> Difference {
+        let reserved = state.iter().flat_map(|it| &it.metadata.annotations);
+        let reserved = reserved.flat_map(|all| all.get(RESERVED_ANNOTATION));
+        let reserved = reserved.flat_map(|text| Reservation::decode(text)).collect();
         let (version, spec, report) = match state {
             Some(NodeAllocationState { metadata, spec, status }) => {
                 let report = Report::new(&status, &mut self.geometries);
@@ -143,6 +142,7 @@ impl Snapshot {
             difference.entries.push(uid.clone());
             self.entered_on.entry(uid.clone()).or_default().insert(name.into());
         }
+        node.shown_reservations = reserved;
         node.unwritten_modes.retain(|uuid, _| !mig_modes.contains_key(uuid));
         (node.version, node.ledger, node.mig_modes, node.report) =
             (version, ledger, mig_modes, report);
@@ -194,6 +194,21 @@ impl Snapshot {
         let Some(node) = self.nodes.get_mut(name) else { return };
         let other_mode = node.reported_gpu(uuid).map(|reported| !reported.facts.mig_enabled);
         node.unwritten_modes.extend(other_mode.map(|on| (uuid.into(), on)));
+        self.refresh(name);
+    }
+
+    /// Takes these GPUs, and those that are asked to switch, as if their agent had switched them.
+    pub fn assume_switched(&mut self, name: &str, uuids: &[String]) {
+        let Some(node) = self.nodes.get_mut(name) else { return };
+        let asked = Vec::from_iter(node.switches().map(|(uuid, _)| uuid.to_owned()));
+        let gpus = node.report.iter_mut().flat_map(|report| &mut report.gpus);
+        for gpu in gpus.filter(|it| uuids.iter().chain(&asked).any(|uuid| *uuid == it.facts.uuid)) {
+            gpu.geometry =
+                gpu.geometry.take().or(self.known_models.get(&gpu.facts.product_name).cloned());
+            Arc::make_mut(&mut gpu.facts).mig_enabled ^= true;
+            gpu.unavailable = None;
+        }
+        node.mig_modes.clear();
         self.refresh(name);
     }
 

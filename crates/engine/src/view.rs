@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use gpu_dra_model::Reservation;
 use gpu_dra_planner::Planner;
 
 use crate::cache::Cache;
-use crate::queue::Queue;
+use crate::queue::{Queue, Rank};
 use crate::settings::Settings;
 use crate::snapshot::Snapshot;
 
@@ -17,4 +18,20 @@ pub struct View<'a> {
     pub snapshot: &'a Snapshot,
     pub queue: &'a Queue,
     pub planner: &'a Planner,
+}
+
+impl<'a> View<'a> {
+    /// What is set aside on the node, with the rank of the workload that it is for.
+    pub fn reservations(
+        self,
+        node: &str,
+    ) -> impl Iterator<Item = (Rank, &'a Reservation)> + use<'a> {
+        let node_shown = self.settings.is_observer.then(|| self.snapshot.node(node)).flatten();
+        let shown = node_shown.into_iter().flat_map(|node| &node.shown_reservations);
+        let with_rank = move |it: &'a Reservation| {
+            let queued = self.queue.get(&it.workload).filter(|queued| queued.uid == it.uid)?;
+            Some((queued.rank, it))
+        };
+        self.queue.reservations.on(node).chain(shown.filter_map(with_rank))
+    }
 }

@@ -13,10 +13,14 @@ pub enum Task {
     Audit,
     /// Judge all waiting workloads and all parameters afresh, since the cluster has changed.
     Review,
+    /// Judge those afresh that have a cause, or may have one now.
+    Explain,
     Classes,
     Serve(WorkloadId),
     /// This node may have room for a waiting workload.
     Offer(String),
+    /// Set room aside for those who have waited long.
+    Reserve,
     Claim(Uid),
     Ledger(String),
     Parameters(ParametersKind, Key),

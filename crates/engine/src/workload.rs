@@ -70,14 +70,7 @@ impl Workload {
         {
             return None;
         }
-        let mut workload = Self {
-            claims: Vec::new(),
-            requests: Ok(Vec::new()),
-            parts: Vec::new(),
-            selection: Selection::default(),
-            selectors: Vec::new(),
-            pinned: None,
-        };
+        let mut workload = Self::empty();
         let (mut pending, sources) =
             (Vec::new(), Sources { cache, snapshot, effort: (EFFORT / 4).into() });
         for &(name, claim) in &entries {
@@ -98,8 +91,10 @@ impl Workload {
                 }
             }
         }
-        if let Some((key, pod)) = pod.filter(|_| {
-            mode == Mode::Scheduler && entries.iter().all(|(_, it)| it.plain_for.is_none())
+        if let Some((key, pod)) = pod.filter(|(_, pod)| {
+            mode == Mode::Scheduler
+                && !(pod.node.is_some() && pod.has_plain_claim)
+                && entries.iter().all(|(_, it)| it.plain_for.is_none())
         }) {
             workload.add_plain_requests(key, pod, &sources);
         }
@@ -113,6 +108,22 @@ impl Workload {
             workload.requests = workload.read_parameters(&family);
         }
         (!pending.is_empty() || workload.selection.is_ours).then_some(workload)
+    }
+
+    /// That of a pod whose devices are all allocated on this node.
+    pub fn pinned_to(node: &str) -> Self {
+        Self { pinned: Some(node.into()), ..Self::empty() }
+    }
+
+    fn empty() -> Self {
+        Self {
+            claims: Vec::new(),
+            requests: Ok(Vec::new()),
+            parts: Vec::new(),
+            selection: Selection::default(),
+            selectors: Vec::new(),
+            pinned: None,
+        }
     }
 
     pub fn has_immediate_claim(&self) -> bool {

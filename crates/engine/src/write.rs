@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpu_dra_crds::{AllocatedClaim, ClaimInfo, Handle, ParametersStatus};
-use gpu_dra_model::{Cause, Key, ParametersKind, Uid, Version, WorkloadId};
+use gpu_dra_model::{Cause, Key, ParametersKind, Reservation, Uid, Version, WorkloadId};
 
 /// One call to make. A target has at most one call in flight.
 #[derive(Debug)]
@@ -51,8 +51,13 @@ pub enum Write {
         node: String,
         request: String,
     },
-    /// With the changes to its entries, the MIG modes to ask for, or `None` to stop asking.
-    Ledger(BTreeMap<Uid, LedgerEdit>, BTreeMap<String, Option<bool>>),
+    Ledger {
+        edits: BTreeMap<Uid, LedgerEdit>,
+        /// The MIG modes to ask for, or `None` to stop asking.
+        modes: BTreeMap<String, Option<bool>>,
+        /// All that is set aside on the node, if that has changed.
+        reserved: Option<Vec<Reservation>>,
+    },
     /// The same where it only shows what the scheduler did. This one may land late.
     LedgerMirror(BTreeMap<Uid, LedgerEdit>),
     Answers(Vec<(String, Vec<String>)>),

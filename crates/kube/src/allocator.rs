@@ -141,13 +141,8 @@ impl Allocator {
         match (kind, object, self.api) {
             (_, Some(Object::Node(node)), _) => engine.set_node(&key.name, Some(*node)),
             (Kind::Node, ..) => engine.set_node(&key.name, None),
-            (_, Some(Object::Pod(pod)), api) => {
-                // On classic DRA the scheduler speaks through contexts, so its condition is no news.
-                let heard = |pod: PodInfo| PodInfo {
-                    turned_down: pod.turned_down && api == DraApi::V1,
-                    ..pod
-                };
-                engine.set_pod(&key, version.zip(PodInfo::of(*pod).map(heard)))
+            (_, Some(Object::Pod(pod)), _) => {
+                engine.set_pod(&key, version.zip(PodInfo::of(*pod).map(classic::without_echo)))
             }
             (Kind::Pod, ..) => engine.set_pod(&key, None),
             (_, object, DraApi::Classic) => classic::set(engine, kind, &key, object),
@@ -162,7 +157,7 @@ impl Allocator {
 
 impl Advisor {
     pub fn new(api: DraApi) -> Self {
-        Self(Allocator::new(api, Settings::default()))
+        Self(Allocator::new(api, Settings { is_observer: true, ..Settings::default() }))
     }
 
     pub fn api(&self) -> DraApi {

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use gpu_dra_crds::names::RESERVED_ANNOTATION;
 use gpu_dra_engine::{Action, LedgerEdit, Write};
+use gpu_dra_model::Reservation;
 use serde_json::{Value, json};
 
 use crate::protocol::{Call, Verb};
@@ -28,11 +30,16 @@ pub(crate) fn call(Action { target, version, write }: Action, v1: &v1::Adapter) 
         Write::Answers(answers) => status(classic::answers(answers)),
         Write::AdminAccess { node, request } => status(v1.admin_access(&node, &request)),
         Write::ParametersStatus(it) => status(json!(it)),
-        Write::Ledger(edits, modes) if modes.is_empty() => {
-            patch(json!({"spec": {"allocatedClaims": entries(edits)}}))
-        }
-        Write::Ledger(edits, modes) => {
-            patch(json!({"spec": {"allocatedClaims": entries(edits), "migModes": modes}}))
+        Write::Ledger { edits, modes, reserved } => {
+            let mut changes = json!({"spec": {"allocatedClaims": entries(edits)}});
+            if !modes.is_empty() {
+                changes["spec"]["migModes"] = json!(modes);
+            }
+            if let Some(all) = reserved {
+                changes["metadata"]["annotations"] =
+                    json!({RESERVED_ANNOTATION: Reservation::encode(all)});
+            }
+            patch(changes)
         }
         Write::LedgerMirror(edits) => {
             Verb::Patch(json!({"spec": {"allocatedClaims": entries(edits), "migModes": null}}))

@@ -8,7 +8,7 @@ use gpu_dra_crds::classic::{
 use gpu_dra_crds::names::{DRIVER, REFUSED_ANNOTATION};
 use gpu_dra_engine::{Engine, ParametersObject};
 use gpu_dra_model::{
-    AllocatedBy, Cause, Claim, ClaimState, Class, Key, Parameters, ParametersKind,
+    AllocatedBy, Cause, Claim, ClaimState, Class, Key, Parameters, ParametersKind, PodInfo,
     SchedulingContext, key,
 };
 use serde_json::{Value, json};
@@ -61,7 +61,14 @@ pub(crate) fn set(engine: &mut Engine, kind: Kind, key: &Key, object: Option<Obj
     }
 }
 
+/// That the scheduler waits for a driver is no news, and no cause.
+pub(crate) fn without_echo(mut pod: PodInfo) -> PodInfo {
+    pod.turned_down.take_if(|said| said.contains("waiting for resource driver"));
+    pod
+}
+
 fn claim(ResourceClaim { metadata, spec, status }: ResourceClaim) -> Claim {
+    let is_exclusive = status.allocation.as_ref().is_some_and(|it| !it.shareable);
     let state = match status.allocation {
         None => ClaimState::Unallocated,
         Some(result) if status.driver_name != DRIVER => {
@@ -89,6 +96,7 @@ fn claim(ResourceClaim { metadata, spec, status }: ResourceClaim) -> Claim {
         class: Some(spec.resource_class_name),
         parameters,
         state,
+        is_exclusive,
         reserved_for: status.reserved_for.into_iter().map(|consumer| consumer.uid).collect(),
         deallocation_requested: status.deallocation_requested,
         ..Claim::of(&metadata)

@@ -13,6 +13,20 @@ use gpu_dra_engine::Target;
 use gpu_dra_model::{Cause, Key, Node, ParametersKind, Pod};
 use gpu_dra_v1::TaintRule;
 
+/// The API server's version, which passes like an object without a name.
+#[derive(Clone, Debug, Default, serde::Deserialize)]
+pub struct ServerVersion {
+    metadata: ObjectMeta,
+    pub minor: u32,
+}
+
+impl ServerVersion {
+    /// Managed clusters write it as `34+`.
+    pub fn of(minor: &str) -> Option<Self> {
+        Some(Self { minor: minor.trim_end_matches('+').parse().ok()?, ..Self::default() })
+    }
+}
+
 macro_rules! kinds {
     ($($kind:ident($type:ty),)*) => {
         /// The kinds of object that are watched. On v1, `Claim` and `Class` are that API's.
@@ -69,6 +83,7 @@ kinds! {
     Node(Node),
     NodeState(NodeAllocationState),
     Pod(Pod),
+    ServerVersion(ServerVersion),
     TaintRule(TaintRule),
 }
 
@@ -89,7 +104,7 @@ impl Kind {
                 NodeState,
                 Pod,
             ],
-            DraApi::V1 => &[Claim, Class, Node, NodeState, Pod, TaintRule],
+            DraApi::V1 => &[Claim, Class, Node, NodeState, Pod, ServerVersion, TaintRule],
         }
     }
 }

@@ -68,6 +68,7 @@ impl Adapter {
             }
             (_, Some(Object::NodeState(it))) => self.set_node_state(engine, &key.name, Some(*it)),
             (Kind::NodeState, _) => self.set_node_state(engine, &key.name, None),
+            (_, Some(Object::ServerVersion(it))) => engine.set_init_containers_share(it.minor > 34),
             (Kind::TaintRule, object) => {
                 let rule = if let Some(Object::TaintRule(it)) = object { Some(*it) } else { None };
                 self.selectors.set_taint_rule(&key.name, rule);

@@ -20,11 +20,12 @@ use kube::runtime::watcher::{self, Config, Event, ExponentialBackoff, watcher};
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{Change, Kind, Object};
+use crate::protocol::{Change, Kind, Object, ServerVersion};
 
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(10);
 /// Short enough that work resumes within moments of the API server's return.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const VERSION_PERIOD: Duration = Duration::from_secs(600);
 const IF_FORBIDDEN: &str = "run `helm upgrade`, or `kubectl apply -f manifests/rbac` and the same \
     for its folder classic or v1";
 
@@ -62,6 +63,7 @@ pub fn watch_all(
         (Kind::Node, _) => every::<Node>(*kind, client),
         (Kind::NodeState, _) => guarded::<NodeAllocationState>(*kind, states.clone()),
         (Kind::Pod, _) => watch::<Pod>(*kind, Api::all(all()), &(), running.clone(), Object::from),
+        (Kind::ServerVersion, _) => server_versions(all()),
         (Kind::TaintRule, _) => stream::repeat(all()).then(taint_rules).flatten().boxed(),
     };
     stream::select_all(Kind::of(api).iter().map(of_kind))
@@ -88,6 +90,19 @@ fn guarded<K: Watched + Into<Object>>(kind: Kind, api: Api<DeserializeGuard<K>>)
         Ok(object) => object.into(),
         Err(bad) => Object::Malformed(kind, Box::new(bad.metadata), bad.error),
     })
+}
+
+/// It cannot be watched, so it is read again now and then. Nothing waits for one that cannot be read.
+fn server_versions(client: Client) -> ChangeStream {
+    let read = |(client, pause): (Client, Duration)| async move {
+        tokio::time::sleep(pause).await;
+        let answer = tokio::time::timeout(DISCOVERY_TIMEOUT, client.apiserver_version()).await;
+        let version = answer.ok().and_then(|it| ServerVersion::of(&it.ok()?.minor));
+        let pause = if version.is_some() { VERSION_PERIOD } else { DISCOVERY_TIMEOUT };
+        let listed = Change::Listed(Kind::ServerVersion, Vec::from_iter(version.map(Object::from)));
+        Some((Ok(listed), (client, pause)))
+    };
+    stream::unfold((client, Duration::ZERO), read).boxed()
 }
 
 /// Most clusters serve none, and they only refine explanations. So where they are not served, or
@@ -198,7 +213,8 @@ mod tests {
             )
         });
         let changes = watch_all(&Client::new(api_server, "ml"), DraApi::V1, None);
-        let mut changes = changes.filter_map(|it| future::ready(it.ok()));
+        let is_news = |it: &Change| !matches!(it, Change::Listed(Kind::ServerVersion, _));
+        let mut changes = changes.filter_map(|it| future::ready(it.ok().filter(is_news)));
 
         let first = tokio::time::timeout(Duration::from_secs(60), changes.next()).await;
 

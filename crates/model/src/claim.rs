@@ -32,6 +32,10 @@ pub struct Claim {
     pub device_claim: DeviceClaim,
     pub state: ClaimState,
     pub reserved_for: Vec<Uid>,
+    /// Its allocation serves one pod at a time.
+    pub is_exclusive: bool,
+    /// How often we have reminded Kubernetes that its pod has ended.
+    pub reminders: u32,
     pub deallocation_requested: bool,
 }
 

@@ -10,6 +10,14 @@ pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
 pub const MIG_CLASS: &str = "mig.nvidia.com";
 pub const MIG_RESOURCE_PREFIX: &str = "nvidia.com/mig-";
 
+/// What NVIDIA's device plugin adds to the name of a resource that has replicas.
+pub const SHARED_SUFFIX: &str = ".shared";
+
+/// Whether NVIDIA's device plugin could offer a resource of this name.
+pub fn is_gpu_resource(name: &str) -> bool {
+    name.trim_end_matches(SHARED_SUFFIX) == GPU_RESOURCE || name.starts_with(MIG_RESOURCE_PREFIX)
+}
+
 /// The extended resource of a MIG profile, such as `nvidia.com/mig-1g.10gb.me`.
 pub fn resource_name(profile: &str) -> String {
     format!("{MIG_RESOURCE_PREFIX}{}", profile.replace('+', "."))

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm};
 
 use crate::node::NodeInfo;
-use crate::taint::Toleration;
+use crate::taint::{Taint, Toleration};
 
 const SOFT_TAINT: &str = "PreferNoSchedule";
 
@@ -16,14 +16,25 @@ pub struct NodeConstraints {
     pub tolerations: Vec<Toleration>,
 }
 
+/// The constraint that keeps a pod off a node.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Violation<'a> {
+    Label(&'a str, &'a str),
+    Affinity(&'a NodeSelector),
+    Taint(&'a Taint),
+}
+
 impl NodeConstraints {
-    pub fn allow(&self, name: &str, node: &NodeInfo) -> bool {
-        self.labels.iter().all(|(key, value)| node.labels.get(key) == Some(value))
-            && self.affinity.as_ref().is_none_or(|affinity| node.matches(name, affinity))
-            && node
-                .taints
-                .iter()
-                .all(|taint| taint.effect == SOFT_TAINT || taint.is_tolerated_by(&self.tolerations))
+    /// The pod's own demands come first, since they outlast any taint.
+    pub fn violation<'a>(&'a self, name: &str, node: &'a NodeInfo) -> Option<Violation<'a>> {
+        let label = self.labels.iter().find(|(key, value)| node.labels.get(*key) != Some(value));
+        let affinity = || self.affinity.as_ref().filter(|it| !node.matches(name, it));
+        let repels =
+            |it: &&Taint| it.effect != SOFT_TAINT && !it.is_tolerated_by(&self.tolerations);
+        label
+            .map(|(key, value)| Violation::Label(key, value))
+            .or_else(|| affinity().map(Violation::Affinity))
+            .or_else(|| node.taints.iter().find(repels).map(Violation::Taint))
     }
 
     pub fn are_discouraged_by(&self, node: &NodeInfo) -> bool {
@@ -35,17 +46,37 @@ impl NodeConstraints {
 
 impl NodeInfo {
     pub fn matches(&self, name: &str, selector: &NodeSelector) -> bool {
-        selector.node_selector_terms.iter().any(|term| term_selects(term, name, self))
+        let has_any = |list: &Option<Vec<_>>| list.as_ref().is_some_and(|it| !it.is_empty());
+        selector.node_selector_terms.iter().any(|term| {
+            (has_any(&term.match_expressions) || has_any(&term.match_fields))
+                && self.first_unmet(name, term).is_none()
+        })
     }
-}
 
-fn term_selects(term: &NodeSelectorTerm, name: &str, node: &NodeInfo) -> bool {
-    let labels = term.match_expressions.as_deref().unwrap_or_default();
-    let fields = term.match_fields.as_deref().unwrap_or_default();
-    // The node's name is the only field that can be selected on.
-    !(labels.is_empty() && fields.is_empty())
-        && labels.iter().all(|it| holds(it, node.labels.get(&it.key).map(String::as_str)))
-        && fields.iter().all(|it| holds(it, Some(name)))
+    /// For each of the selector's terms, the requirement that the node fails: `zone In (a, b)`.
+    pub fn unmet(&self, name: &str, selector: &NodeSelector) -> String {
+        let unmet = selector.node_selector_terms.iter().filter_map(|it| self.first_unmet(name, it));
+        let written = unmet.map(|NodeSelectorRequirement { key, operator, values }| match values {
+            Some(values) if !values.is_empty() => {
+                format!("{key} {operator} ({})", values.join(", "))
+            }
+            _ => format!("{key} {operator}"),
+        });
+        Some(Vec::from_iter(written).join(" or "))
+            .filter(|it| !it.is_empty())
+            .unwrap_or("an empty term".into())
+    }
+
+    fn first_unmet<'a>(
+        &self,
+        name: &str,
+        term: &'a NodeSelectorTerm,
+    ) -> Option<&'a NodeSelectorRequirement> {
+        let mut labels = term.match_expressions.iter().flatten();
+        // The node's name is the only field that can be selected on.
+        let field = || term.match_fields.iter().flatten().find(|it| !holds(it, Some(name)));
+        labels.find(|it| !holds(it, self.labels.get(&it.key).map(String::as_str))).or_else(field)
+    }
 }
 
 fn holds(requirement: &NodeSelectorRequirement, value: Option<&str>) -> bool {

@@ -3,18 +3,20 @@
 use std::fmt;
 
 use kube::api::ObjectMeta;
+use serde::{Deserialize, Serialize};
 
 pub type Uid = String;
 
 /// An object's namespace (empty for one that has none) and name.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Key {
     pub namespace: String,
     pub name: String,
 }
 
 /// What gets devices together or not at all.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum WorkloadId {
     Pod(Key),
     /// A claim that is served on its own, while no pod names it.

@@ -46,9 +46,9 @@ pub struct NodeInfo {
     pub allocatable: Resources,
 }
 
-impl NodeInfo {
-    pub fn is_cordoned(&self) -> bool {
-        self.taints.iter().any(|taint| taint.key == CORDON_TAINT)
+impl Taint {
+    pub fn is_cordon(&self) -> bool {
+        self.key == CORDON_TAINT
     }
 }
 

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::NodeSelector;
+use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
 use crate::constraints::NodeConstraints;
@@ -42,9 +43,21 @@ wire! {
         topology_spread_constraints: Vec<Unread>,
         volumes: Vec<Volume>,
         resource_claims: Vec<ClaimEntry>,
+        scheduling_gates: Vec<Gate>,
     }
-    pub struct PodStatus { phase: String, conditions: Vec<Condition>, resource_claim_statuses: Vec<ClaimStatus> }
-    struct Condition { r#type: String, status: String, reason: String }
+    pub struct PodStatus {
+        phase: String,
+        conditions: Vec<Condition>,
+        resource_claim_statuses: Vec<ClaimStatus>,
+        extended_resource_claim_status: Option<Unread>,
+        container_statuses: Vec<ContainerStatus>,
+        init_container_statuses: Vec<ContainerStatus>,
+    }
+    struct Gate { name: String }
+    struct Condition { r#type: String, status: String, reason: String, message: String }
+    struct ContainerStatus { name: String, state: ContainerState }
+    struct ContainerState { waiting: Waiting }
+    struct Waiting { reason: String }
     struct Container { resources: Requests, ports: Vec<Port>, restart_policy: String }
     struct Requests { requests: Quantities }
     struct Port {
@@ -79,7 +92,7 @@ wire! {
     struct Unread {}
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct PodInfo {
     pub uid: Uid,
     pub created: i64,
@@ -87,14 +100,31 @@ pub struct PodInfo {
     /// The node that it is bound to.
     pub node: Option<String>,
     pub deleting: bool,
-    /// The scheduler has tried it, and found no node.
-    pub turned_down: bool,
+    /// The first of its scheduling gates.
+    pub gate: Option<String>,
+    /// What the scheduler said when it last tried the pod and found no node.
+    pub turned_down: Option<String>,
+    pub is_running: bool,
+    /// A container that the kubelet cannot start, and the kubelet's reason.
+    pub start_failure: Option<(String, String)>,
+    pub revision: Option<Revision>,
+    /// The scheduler has made a claim for its plain requests.
+    pub has_plain_claim: bool,
+    /// Its extended resources, if init containers had devices of their own.
+    summed_requests: Resources,
     pub claims: Vec<PodClaim>,
     /// Affinities, spread or preferred nodes, which only the scheduler can weigh.
     pub has_scheduling_constraints: bool,
     pub has_volume_claims: bool,
     pub needs: HostNeeds,
     pub node_constraints: NodeConstraints,
+}
+
+/// One version of a Deployment's pod template.
+#[derive(Debug, PartialEq)]
+pub struct Revision {
+    pub deployment: String,
+    pub hash: String,
 }
 
 #[derive(Debug, PartialEq)]
@@ -119,6 +149,11 @@ impl PodInfo {
         self.needs.resources.extended()
     }
 
+    /// The same, where init containers do not share the devices of those that run after them.
+    pub fn summed_resources(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.summed_requests.extended()
+    }
+
     /// `None` for a pod that has finished, and so needs nothing any more.
     pub fn of(Pod { metadata, spec, status }: Pod) -> Option<Self> {
         if matches!(status.phase.as_str(), "Succeeded" | "Failed") {
@@ -127,34 +162,75 @@ impl PodInfo {
         let name = metadata.name.as_deref().unwrap_or_default();
         let claims: Vec<_> =
             spec.resource_claims.iter().filter_map(|entry| entry.resolve(name, &status)).collect();
-        let needs = spec.needs();
+        let tenant = Self {
+            uid: key::uid_of(&metadata),
+            created: key::created(&metadata),
+            node: Some(spec.node_name.clone()).filter(|node| !node.is_empty()),
+            deleting: metadata.deletion_timestamp.is_some(),
+            needs: spec.needs(),
+            ..Self::default()
+        };
+        // Of all other pods, only the room that they take matters.
+        if claims.is_empty() && tenant.extended_resources().next().is_none() {
+            return Some(tenant);
+        }
+        let mut summed_requests = Resources::default();
+        for container in spec.init_containers.iter().chain(&spec.containers) {
+            summed_requests.add(&container.needs().resources.only_extended());
+        }
         let Affinity { node_affinity, pod_affinity, pod_anti_affinity } = spec.affinity;
-        let has_scheduling_constraints = pod_affinity != PodAffinity::default()
-            || pod_anti_affinity != PodAffinity::default()
-            || !node_affinity.preferred_during_scheduling_ignored_during_execution.is_empty()
-            || !spec.topology_spread_constraints.is_empty();
-        let node_constraints = if claims.is_empty() && needs.resources.extended().next().is_none() {
-            NodeConstraints::default()
-        } else {
-            NodeConstraints {
+        let is_running = status.phase == "Running";
+        let mut containers =
+            status.init_container_statuses.iter().chain(&status.container_statuses);
+        Some(Self {
+            priority: spec.priority,
+            gate: spec.scheduling_gates.into_iter().next().map(|it| it.name),
+            is_running,
+            start_failure: containers.find_map(ContainerStatus::failure).filter(|_| !is_running),
+            turned_down: status
+                .conditions
+                .into_iter()
+                .find(Condition::turns_down)
+                .map(|it| it.message),
+            revision: Revision::of(&metadata),
+            has_plain_claim: status.extended_resource_claim_status.is_some(),
+            summed_requests,
+            claims,
+            has_scheduling_constraints: pod_affinity != PodAffinity::default()
+                || pod_anti_affinity != PodAffinity::default()
+                || !node_affinity.preferred_during_scheduling_ignored_during_execution.is_empty()
+                || !spec.topology_spread_constraints.is_empty(),
+            has_volume_claims: spec.volumes.iter().any(|volume| *volume != Volume::default()),
+            node_constraints: NodeConstraints {
                 labels: spec.node_selector,
                 affinity: node_affinity.required_during_scheduling_ignored_during_execution,
                 tolerations: spec.tolerations,
-            }
-        };
-        Some(Self {
-            uid: key::uid_of(&metadata),
-            created: key::created(&metadata),
-            priority: spec.priority,
-            node: Some(spec.node_name).filter(|node| !node.is_empty()),
-            deleting: metadata.deletion_timestamp.is_some(),
-            turned_down: status.conditions.iter().any(Condition::turns_down),
-            claims,
-            has_scheduling_constraints,
-            has_volume_claims: spec.volumes.iter().any(|volume| *volume != Volume::default()),
-            needs,
-            node_constraints,
+            },
+            ..tenant
         })
+    }
+}
+
+impl Revision {
+    /// A Deployment names each ReplicaSet after itself and the hash.
+    fn of(metadata: &ObjectMeta) -> Option<Self> {
+        let hash = metadata.labels.as_ref()?.get("pod-template-hash")?;
+        let owner =
+            metadata.owner_references.iter().flatten().find(|it| it.kind == "ReplicaSet")?;
+        let deployment = owner.name.strip_suffix(hash)?.strip_suffix('-')?;
+        Some(Self { deployment: deployment.into(), hash: hash.clone() })
+    }
+}
+
+impl ContainerStatus {
+    fn failure(&self) -> Option<(String, String)> {
+        let reason = match self.state.waiting.reason.as_str() {
+            "" | "ContainerCreating" | "PodInitializing" => return None,
+            // The kubelet goes back and forth between the two.
+            "ErrImagePull" => "ImagePullBackOff",
+            other => other,
+        };
+        Some((self.name.clone(), reason.into()))
     }
 }
 

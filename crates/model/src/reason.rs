@@ -12,6 +12,7 @@ pub enum Reason {
     Blocked(Obstacle),
     AwaitingIdleGpu,
     AwaitingRelease,
+    ClaimInUse,
     ClaimReleasing,
     DeviceTainted,
     DeviceUnhealthy,
@@ -31,10 +32,13 @@ pub enum Reason {
     NodeNotReady,
     NodeUnsuitable,
     NotScheduled,
+    NotStarted,
     NotTogether,
     PlacementTimedOut,
     PrepareFailed,
+    ResourceNotServed,
     Satisfiable,
+    SchedulingGated,
     SelectorNotUnderstood,
     SwitchingMigMode,
     UnsupportedParameters,
@@ -78,6 +82,11 @@ impl Cause {
     /// Says what the message is about, such as `request "gpu"`.
     pub fn about(self, noun: &str, name: &str) -> Self {
         Self::new(self.reason, format!("{noun} {name:?}: {}", self.message))
+    }
+
+    /// Adds a sentence, or several.
+    pub fn and(self, more: impl std::fmt::Display) -> Self {
+        Self::new(self.reason, format!("{}. {more}", self.message.trim_end_matches('.')))
     }
 
     pub fn about_claim(self, name: &str) -> Self {

@@ -1,8 +1,9 @@
 //! CPU, memory, host ports and whatever else a pod takes from its node.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
-use gpu_dra_planner::parse_quantity_millis;
+use gpu_dra_planner::{format_bytes, parse_quantity_millis};
 
 /// Quantities by resource name, as the API writes them.
 pub type Quantities = BTreeMap<String, String>;
@@ -25,6 +26,11 @@ impl Resources {
     pub fn extended(&self) -> impl Iterator<Item = (&str, u32)> {
         let extended = self.0.iter().filter(|(name, _)| name.contains('/'));
         extended.map(|(name, it)| (name.as_str(), it.div_ceil(1000).try_into().unwrap_or(u32::MAX)))
+    }
+
+    pub fn only_extended(mut self) -> Self {
+        self.0.retain(|(name, _)| name.contains('/'));
+        self
     }
 
     pub fn get(&self, name: &str) -> Option<u128> {
@@ -70,6 +76,31 @@ impl HostPort {
     }
 }
 
+/// What a pod needs and does not find on a node.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Shortfall<'a> {
+    /// Its name, and how much the pod requests.
+    Resource(&'a str, u128),
+    Port(&'a HostPort),
+}
+
+impl fmt::Display for Shortfall<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_in_bytes = |name: &str| {
+            matches!(name, "memory" | "ephemeral-storage") || name.starts_with("hugepages-")
+        };
+        match *self {
+            Self::Port(port) => write!(f, "host port {}/{}", port.number, port.protocol),
+            Self::Resource("pods", _) => write!(f, "one more pod"),
+            Self::Resource(name, millis) if is_in_bytes(name) => {
+                let bytes = millis.div_ceil(1000).try_into().unwrap_or(u64::MAX);
+                write!(f, "{} of {name}", format_bytes(bytes))
+            }
+            Self::Resource(name, millis) => write!(f, "{} {name}", millis as f64 / 1000.0),
+        }
+    }
+}
+
 /// What one pod, or several together, take from a node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HostNeeds {
@@ -97,24 +128,27 @@ impl HostNeeds {
     }
 
     /// `may_lack` picks the resources that the node need not have any of.
-    pub fn fit(
+    pub fn shortfall(
         &self,
         used: Option<&Self>,
         all: &Resources,
         may_lack: impl Fn(&str) -> bool,
-    ) -> bool {
-        let resource_fits = |(name, amount): &(String, u128)| {
+    ) -> Option<Shortfall<'_>> {
+        let is_short = |(name, amount): &&(String, u128)| {
             let taken = used.and_then(|used| used.resources.get(name)).unwrap_or(0);
             match all.get(name) {
-                None => may_lack(name),
+                None => !may_lack(name),
                 // A device plugin that has gone leaves its resource behind at zero.
-                Some(0) if name.contains('/') => may_lack(name),
-                Some(all) => taken.saturating_add(*amount) <= all,
+                Some(0) if name.contains('/') => !may_lack(name),
+                Some(all) => taken.saturating_add(*amount) > all,
             }
         };
-        let port_is_free = |port: &HostPort| {
-            !used.is_some_and(|used| used.ports.iter().any(|taken| taken.collides_with(port)))
+        let is_taken = |port: &&HostPort| {
+            used.is_some_and(|used| used.ports.iter().any(|taken| taken.collides_with(port)))
         };
-        self.resources.0.iter().all(resource_fits) && self.ports.iter().all(port_is_free)
+        let resource = self.resources.0.iter().find(is_short);
+        resource
+            .map(|(name, amount)| Shortfall::Resource(name, *amount))
+            .or_else(|| self.ports.iter().find(is_taken).map(Shortfall::Port))
     }
 }

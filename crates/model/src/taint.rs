@@ -1,5 +1,7 @@
 //! Taints and tolerations, which mean the same on nodes and on devices.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -27,5 +29,13 @@ impl Taint {
                 && covers(&it.effect, &self.effect)
                 && (it.operator == "Exists" || it.value == self.value)
         })
+    }
+}
+
+/// As `kubectl taint` takes it.
+impl fmt::Display for Taint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let equals = if self.value.is_empty() { "" } else { "=" };
+        write!(f, "{}{equals}{}:{}", self.key, self.value, self.effect)
     }
 }

@@ -14,9 +14,13 @@ use crate::layout::Layout;
 pub struct Capacity {
     /// Not in MIG mode, and free.
     pub free_gpus: u32,
+    /// The same, but set aside, tainted, or on a node that is closed to ordinary pods.
+    pub withheld_gpus: u32,
     /// Not in MIG mode, and allocated.
     pub used_gpus: u32,
     pub mig_gpus: u32,
+    /// Of those, the idle ones that a request for a whole GPU would switch out of MIG mode.
+    pub switchable_gpus: u32,
     /// Out of allocation, in either mode. Nothing below counts them.
     pub unavailable_gpus: u32,
     /// Memory slices that some profile could still take.

@@ -56,7 +56,7 @@ pub use gpu::{Gpu, GpuFacts};
 pub use node::{Grant, Plan};
 pub use partitions::{Budget, Partitions, Position};
 pub use planner::{Planner, Query};
-pub use quantity::{QuantityError, Version, parse_quantity, parse_quantity_millis};
+pub use quantity::{QuantityError, Version, format_bytes, parse_quantity, parse_quantity_millis};
 pub use request::{Parent, Request, Want};
 pub use selector::{Comparison, Selector};
 pub use unfit::{Limit, Obstacle, Unfit};

@@ -84,7 +84,7 @@ fn shift(digits: &[u32], tens: i64) -> Option<u64> {
 }
 
 /// Bytes as people read them, to a hundredth of the unit.
-pub(crate) fn format_bytes(bytes: u64) -> String {
+pub fn format_bytes(bytes: u64) -> String {
     let units = [("Ti", 1u64 << 40), ("Gi", 1 << 30), ("Mi", 1 << 20), ("Ki", 1 << 10)];
     let (unit, size) = units.into_iter().find(|&(_, size)| bytes >= size).unwrap_or(("", 1));
     // Rounded down, so that a size shown as on offer can be asked for.

@@ -6,6 +6,10 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims, devicetaintrules]
     verbs: [list, watch]
+  # One annotation, which reminds Kubernetes of a pod that has ended. manifests/admission/v1 keeps it to that.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [patch]
   # Admin access, where the scheduler cannot allocate it. manifests/admission/v1 keeps it to that.
   # Kubernetes asks for the binding from 1.36.
   - apiGroups: [resource.k8s.io]

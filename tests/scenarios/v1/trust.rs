@@ -174,7 +174,16 @@ async fn the_controller_can_allocate_only_admin_access_and_cannot_publish(
     let user = json!({"reservedFor": [{"resource": "pods", "name": "p", "uid": "u"}]});
     denied(allocate("watch", &user).await, ADMIN_ONLY)?;
     denied(allocate("watch", &json!({"allocation": null})).await, ADMIN_ONLY)?;
-    forbidden(controller.patch(kind::V1_CLAIM, "train", json!({})).await)?;
+    let change =
+        async |it| controller.patch(kind::V1_CLAIM, "train", json!({"metadata": it})).await;
+    for metadata in [
+        json!({"finalizers": ["a.b/c"]}),
+        json!({"labels": {"a": "b"}}),
+        json!({"annotations": {"a": "b"}}),
+    ] {
+        denied(change(metadata).await, "may only change")?;
+    }
+    change(json!({"annotations": {"gpu.resource.nvidia.com/reminders": "1"}})).await?;
     forbidden(controller.delete(kind::V1_CLAIM, "train").await)?;
     forbidden(controller.create(slice("a", v1::DRIVER, "a", "a")).await)?;
     forbidden(controller.list(kind::GPU_PARAMETERS).await)?;

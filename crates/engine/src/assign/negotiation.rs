@@ -20,6 +20,13 @@ pub enum Choice {
     Negotiate(Assignment),
 }
 
+impl Choice {
+    pub fn assignment(self) -> Assignment {
+        let (Self::Assume { assignment, .. } | Self::Negotiate(assignment)) = self;
+        assignment
+    }
+}
+
 impl View<'_> {
     /// Whether a wrong pick for this pod would be ours alone to undo, and none has been wrong yet.
     pub fn may_pick_for(self, key: &Key, pod: &PodInfo) -> bool {

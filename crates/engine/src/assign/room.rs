@@ -19,7 +19,7 @@ impl Search<'_> {
         let on_node = |name: &str| {
             let is_reachable = self.is_allowed_on(name)
                 && self.would_be_accepted_on(name)
-                && self.pod.is_none_or(|(_, pod)| snapshot.hosts.is_large_enough(name, pod));
+                && self.lasting_shortfall(name).is_none();
             let node = self.ready_node(name).filter(|_| is_reachable)?;
             let with_age = |uid| Some((Reverse(node.holdings.get(uid)?.created), uid));
             let tenants: BTreeSet<_> = self.others_on(node).filter_map(with_age).collect();

@@ -52,6 +52,12 @@ impl<'a> Search<'a> {
         node.has_switchable_gpu() && self.fewest_switches(node, &emptied(), &|_| true).is_some()
     }
 
+    /// Whether it would fit there as things are, but for the time that a GPU must keep its mode.
+    pub fn awaits_dwell_on(&self, node: &GpuNode) -> bool {
+        let plan = || self.plan_on(node, self.view.snapshot.overlay(), &|_| true);
+        node.has_switchable_gpu() && self.may_use(&node.name) && plan().is_some()
+    }
+
     /// Where the workload fits on the node after the overlay's changes, and after switching the
     /// fewest of the GPUs that `may_switch` allows.
     pub(super) fn plan_on(
@@ -60,11 +66,10 @@ impl<'a> Search<'a> {
         overlay: Overlay<'a>,
         may_switch: &dyn Fn(&ReportedGpu) -> bool,
     ) -> Option<SwitchPlan> {
-        let overlay = overlay.assume(self.reserved_on(&node.name));
+        let reserved = || self.reserved_on(&node.name).flat_map(|it| &it.devices);
+        let overlay = overlay.assume(reserved());
         let is_free = |gpu: &ReportedGpu| {
-            let mut reserved = self.reserved_on(&node.name).flat_map(|it| &it.devices);
-            may_switch(gpu)
-                && !reserved.any(|(_, it)| it.gpu_uuids().any(|it| it == gpu.facts.uuid))
+            may_switch(gpu) && !reserved().any(|it| it.gpu_uuids().any(|it| it == gpu.facts.uuid))
         };
         let gpus = self.fewest_switches(node, &overlay, &is_free)?;
         let after = self.gpus(node, &overlay.switch(&gpus));

@@ -4,9 +4,14 @@ use gpu_dra_model::{Cause, Claim, ClaimState, Key, Reason, WorkloadId};
 use gpu_dra_planner::{Capacity, Obstacle};
 
 use super::Engine;
+use crate::assign::{Choice, SwitchPlan};
+use crate::explain::{Diagnosis, Judgement, Limitation};
 use crate::snapshot::Assignment;
 use crate::work_queue::WorkQueue;
 use crate::workload::Workload;
+
+/// Finding who holds a full node's devices can take long, so it is done for only so many.
+const FULL_NODES_SEARCHED: usize = 10;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum WorkloadStatus {
@@ -24,6 +29,8 @@ pub struct NodeVerdict {
     pub outcome: Result<Assignment, Cause>,
     /// If enough is free but in the wrong places: the fewest pods whose leaving would make room.
     pub pods_to_move: Vec<Key>,
+    /// The same if too little is free.
+    pub holders: Vec<Key>,
 }
 
 impl Engine {
@@ -37,81 +44,124 @@ impl Engine {
         self.snapshot.hosts.is_ready(name)
     }
 
-    /// Of all nodes that take claims.
-    pub fn capacity(&self) -> Capacity {
-        self.snapshot.capacity()
+    /// Why an ordinary GPU pod can get nothing on the node.
+    pub fn node_obstacle(&self, name: &str) -> Option<Cause> {
+        self.view().node_obstacle(name)
     }
 
-    /// The workloads that cannot be served, and why.
+    /// What the ready nodes hold, and how much more an ordinary GPU pod could get.
+    pub fn capacity(&self) -> Capacity {
+        self.view().capacity()
+    }
+
+    /// What Kubernetes does wrong at present and the settings that have no effect, each with the
+    /// object that it is about.
+    pub fn limitations(&self) -> Vec<(String, Limitation)> {
+        self.view().limitations()
+    }
+
+    /// Every workload that asks for a GPU and does not run, with its cause. A bound pod that is
+    /// just starting has none.
     pub fn pending(&self) -> Vec<(WorkloadId, Cause)> {
         let view = self.view();
         // Many pods usually wait for the same thing, and each search covers the whole cluster.
-        let mut shortages: Vec<(&WorkloadId, Workload, Cause)> = Vec::new();
-        let stuck = |id| {
-            let workload = self.open_workload(id)?;
-            let search = view.search(id, &workload);
-            let known =
-                || shortages.iter().find(|(id, it, _)| view.search(id, it).is_like(&search));
-            if let Some(cause) = view.wrong_configuration(id).or_else(|| Some(known()?.2.clone())) {
-                return Some((id.clone(), cause));
+        let mut shortages: Vec<(&WorkloadId, Workload, Diagnosis)> = Vec::new();
+        let in_hand =
+            || Cause::new(Reason::Negotiating, "its devices are to be had, and it is being placed");
+        let mut cause_of = |id| {
+            let pod = self.cache.pod_of(id).map(|(_, pod)| pod);
+            if pod.is_some_and(|it| it.is_running || it.deleting) {
+                return None;
             }
-            let diagnosis = (!search.fits_on(search.all_nodes()))
-                .then(|| search.diagnose(search.all_nodes()))??;
+            let workload = view.workload(id);
+            if let Some(trouble) = view.fault(id, workload.as_ref()) {
+                return Some(trouble.cause);
+            }
+            let Some(workload) = workload else {
+                return (pod?.node.is_none() && self.allocation(id).is_some()).then(in_hand);
+            };
+            let search = view.search(id, &workload);
+            let known = shortages.iter().find(|(id, it, _)| view.search(id, it).is_like(&search));
+            let is_known = known.is_some();
+            let Judgement { trouble, diagnosis } = search.judge(known.map(|it| it.2.clone()));
             drop(search);
-            shortages.extend(diagnosis.lacks_gpus.then(|| (id, workload, diagnosis.cause.clone())));
-            Some((id.clone(), diagnosis.cause))
+            let new = diagnosis.filter(|it| it.lacks_gpus && !is_known);
+            shortages.extend(new.map(|it| (id, workload, it)));
+            Some(trouble.map_or_else(in_hand, |it| it.cause))
         };
-        let pending = self.queue.ids().filter_map(stuck).collect();
+        let pending = self.queue.ids().filter_map(|id| Some((id.clone(), cause_of(id)?))).collect();
         self.snapshot.matcher.iter().for_each(|matcher| matcher.forget_unused());
         pending
     }
 
     pub fn status(&self, id: &WorkloadId) -> WorkloadStatus {
-        let view = self.view();
-        let misplaced = || {
-            self.scheduler_allocates().then(|| view.misplaced(id, view.workload(id).as_ref()))?
-        };
-        if let Some(cause) = view.wrong_configuration(id).or_else(misplaced) {
-            return WorkloadStatus::Stuck(cause);
+        let (view, workload) = (self.view(), self.open_workload(id));
+        if let Some(trouble) = view.fault(id, workload.as_ref()) {
+            return WorkloadStatus::Stuck(trouble.cause);
         }
-        let Some(workload) = self.open_workload(id) else { return self.without_workload(id) };
+        let Some(workload) = workload else {
+            return self.allocation(id).map_or(WorkloadStatus::NotOurs, WorkloadStatus::Allocated);
+        };
         let search = view.search(id, &workload);
-        let stuck = || Some(WorkloadStatus::Stuck(search.diagnose(search.all_nodes())?.cause));
-        search
-            .steer(search.all_nodes())
-            .map(WorkloadStatus::Fits)
-            .or_else(stuck)
-            .unwrap_or(WorkloadStatus::NotOurs)
+        let fit = || {
+            search.renew_effort();
+            search.choose().map(Choice::assignment).map(WorkloadStatus::Fits)
+        };
+        let stuck = search.judge(None).trouble.map(|it| WorkloadStatus::Stuck(it.cause));
+        stuck.or_else(fit).unwrap_or(WorkloadStatus::NotOurs)
+    }
+
+    /// What someone should know of a pod that has its devices, or would get them.
+    pub fn notes(&self, id: &WorkloadId) -> Vec<String> {
+        let Some((_, pod)) = self.cache.pod_of(id) else { return Vec::new() };
+        let is_unsure =
+            pod.node.is_none() && (pod.has_scheduling_constraints || pod.has_volume_claims);
+        let unsure = is_unsure
+            .then(|| "only the scheduler can judge its affinity, spread or volumes".into());
+        self.view().limitations_of(pod).iter().map(ToString::to_string).chain(unsure).collect()
     }
 
     /// The verdict on each node, for a workload that has yet to be allocated.
     pub fn by_node(&self, id: &WorkloadId) -> Vec<NodeVerdict> {
         let workload =
-            self.open_workload(id).filter(|_| self.view().wrong_configuration(id).is_none());
+            self.open_workload(id).filter(|it| self.view().fault(id, Some(it)).is_none());
         let Some(workload) = workload else { return Vec::new() };
-        let search = self.view().search(id, &workload);
+        let (search, mut full_nodes) = (self.view().search(id, &workload), 0);
         let verdict = |(name, node)| {
             search.renew_effort();
-            let outcome = search.best([name]).ok_or_else(|| {
-                let diagnosis =
-                    search.is_allowed_on(name).then(|| search.diagnose([name].into_iter()));
-                diagnosis.flatten().map_or_else(|| search.ruled_out(), |it| it.cause)
-            });
-            let is_fragmented =
-                outcome.as_ref().is_err_and(|it| it.reason == Obstacle::Fragmented.into());
-            let pods_to_move = if is_fragmented { search.fewest_to_move(node) } else { Vec::new() };
-            NodeVerdict { node: String::from(name), outcome, pods_to_move }
+            let cause = || {
+                search.ruled_out(name).or_else(|| Some(search.diagnose([name].into_iter())?.cause))
+            };
+            let outcome = search.best([name]).map(Ok).or_else(|| cause().map(Err))?;
+            let is = |it: Obstacle| outcome.as_ref().is_err_and(|cause| cause.reason == it.into());
+            let fewest =
+                |is_asked: bool| if is_asked { search.fewest_to_move(node) } else { Vec::new() };
+            full_nodes += usize::from(is(Obstacle::Full));
+            let holders = fewest(is(Obstacle::Full) && full_nodes <= FULL_NODES_SEARCHED);
+            let pods_to_move = fewest(is(Obstacle::Fragmented));
+            Some(NodeVerdict { node: String::from(name), outcome, pods_to_move, holders })
         };
-        self.snapshot.reported().map(verdict).collect()
+        self.snapshot.reported().filter_map(verdict).collect()
     }
 
-    /// Like [`Self::status`], and what fits counts as allocated from then on. A claim is taken on
-    /// its own whatever its `allocationMode`.
+    /// Like [`Self::status`], and what fits counts as allocated from then on, with the switches of
+    /// MIG mode that it takes. A claim is taken on its own whatever its `allocationMode`.
     pub fn rehearse(&mut self, id: &WorkloadId) -> WorkloadStatus {
         if let (WorkloadId::Claim(_), Some(claim)) = (id, self.cache.claim_named(id.key())) {
             self.queue.admit(id.clone(), &claim.uid, claim.created, None, self.now);
         }
-        let status = self.status(id);
+        let mut status = self.status(id);
+        if let Some(SwitchPlan { node, gpus, assignment }) = self.switch_for(id, &status) {
+            let Some(assignment) = assignment else {
+                let message = format!(
+                    "a GPU on node {node} would be switched into MIG mode, and only then does its driver \
+                     tell which profiles it has"
+                );
+                return WorkloadStatus::Stuck(Cause::new(Reason::SwitchingMigMode, message));
+            };
+            self.snapshot.assume_switched(&node, &gpus);
+            status = WorkloadStatus::Fits(assignment);
+        }
         if let (WorkloadStatus::Fits(fit), Some(workload)) = (&status, self.view().workload(id)) {
             for (wanted, (_, devices)) in workload.claims.iter().zip(&fit.devices) {
                 let for_plain_request = || Claim {
@@ -127,7 +177,10 @@ impl Engine {
                     node: Some(fit.node.clone()),
                     devices: Some(devices.clone()),
                 };
-                self.set_claim(&claim.key.clone(), Some(Claim { state, ..claim }));
+                let reserved_for =
+                    Vec::from_iter(self.cache.pod_of(id).map(|(_, pod)| pod.uid.clone()));
+                let claim = Claim { state, reserved_for, is_exclusive: !wanted.shareable, ..claim };
+                self.set_claim(&claim.key.clone(), Some(claim));
             }
             self.planner.note_demand(workload.requests.as_deref().unwrap_or_default());
         }
@@ -139,43 +192,34 @@ impl Engine {
         status
     }
 
-    /// What the workload has yet to get, if whoever allocates will still serve it.
-    fn open_workload(&self, id: &WorkloadId) -> Option<Workload> {
-        let is_served = if self.scheduler_allocates() {
-            self.cache.pod_of(id).is_none_or(|(_, pod)| pod.node.is_none())
-        } else {
-            self.queue.get(id).is_some()
-        };
-        is_served.then(|| self.view().workload(id))?
+    fn switch_for(&self, id: &WorkloadId, status: &WorkloadStatus) -> Option<SwitchPlan> {
+        let is_stuck = matches!(status, WorkloadStatus::Stuck(_)) && !self.scheduler_allocates();
+        let workload = is_stuck.then(|| self.open_workload(id))??;
+        let search = self.view().search(id, &workload);
+        let lacks_room =
+            self.view().fault(id, Some(&workload)).is_none() && !search.fits_on(search.all_nodes());
+        lacks_room.then(|| search.switch_plan(search.all_nodes()))?
     }
 
-    fn without_workload(&self, id: &WorkloadId) -> WorkloadStatus {
-        let is_bound = self.cache.pod_of(id).is_some_and(|(_, pod)| pod.node.is_some());
-        let mut assignment = None;
-        for (name, claim) in self.cache.entries(id) {
-            let stuck = |cause: Cause| WorkloadStatus::Stuck(cause.about_claim(name));
-            let Some(claim) = claim else {
-                let message = "its ResourceClaim or template does not exist; create it";
-                return stuck(Cause::new(Reason::MissingClaim, message));
-            };
-            let mut classes = claim.class_names().filter(|_| claim.is_unallocated());
-            if let Some(class) = classes.find(|it| !self.cache.classes.contains_key(*it)) {
-                return stuck(claim.missing_class(class));
-            }
-            let is_kept =
-                if self.scheduler_allocates() { is_bound } else { !claim.reserved_for.is_empty() };
-            if !is_kept && (claim.deleting || claim.deallocation_requested) {
-                let message = "it is being released or deleted; try again in a moment";
-                return stuck(Cause::new(Reason::ClaimReleasing, message));
-            }
+    /// What the workload has yet to get, if whoever allocates will still serve it.
+    fn open_workload(&self, id: &WorkloadId) -> Option<Workload> {
+        (self.scheduler_allocates() || self.queue.get(id).is_some())
+            .then(|| self.view().workload(id))?
+    }
+
+    /// The devices of ours that its claims have.
+    pub fn allocation(&self, id: &WorkloadId) -> Option<Assignment> {
+        let entries = self.cache.entries(id);
+        let ours = || {
+            entries
+                .iter()
+                .filter_map(|(name, claim)| Some((*name, claim.filter(|it| it.is_ours())?)))
+        };
+        let devices = |(name, claim): (&str, &Claim)| {
             let entered = || self.snapshot.entries(&claim.uid).next().map(|(_, it)| &it.allocation);
-            if let Some(node) = claim.node() {
-                let all = assignment
-                    .get_or_insert_with(|| Assignment { node: node.into(), devices: Vec::new() });
-                all.devices
-                    .extend(claim.devices().or_else(entered).map(|it| (name.into(), it.clone())));
-            }
-        }
-        assignment.map_or(WorkloadStatus::NotOurs, WorkloadStatus::Allocated)
+            Some((name.into(), claim.devices().or_else(entered)?.clone()))
+        };
+        let node = ours().find_map(|(_, claim)| claim.node())?.into();
+        Some(Assignment { node, devices: ours().filter_map(devices).collect() })
     }
 }

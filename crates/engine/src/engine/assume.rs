@@ -30,7 +30,7 @@ impl Engine {
     ) {
         self.lift_reservation(id);
         let Some(queued) = self.queue.get_mut(id) else { return };
-        (queued.stuck_since, queued.last_event) = (None, None);
+        (queued.stuck_since, queued.cause, queued.last_event) = (None, None, None);
         let consumer = match id {
             WorkloadId::Pod(key) => Some((key.name.clone(), queued.uid.clone())),
             WorkloadId::Claim(_) => None,
@@ -121,10 +121,10 @@ impl Engine {
         self.forget_assumed_with(uid);
         self.back_off(&id, BACKOFF_AFTER_REFUSAL);
         let message = format!(
-            "the API server does not let the controller write {object}; check its RBAC and any \
+            "the API server does not let the controller write {object}; have an admin check its RBAC and any \
              admission webhooks: {why}"
         );
-        self.warn(&id, Cause::new(Reason::WriteRefused, message));
+        self.tell_now(&id, Cause::new(Reason::WriteRefused, message));
     }
 
     fn back_off(&mut self, id: &WorkloadId, span: Duration) {

@@ -62,16 +62,10 @@ impl Engine {
             self.look_for_setback(key);
             self.advance_withdrawal(key);
         } else {
-            let trouble =
-                self.view().hardware_trouble(&id).or_else(|| self.view().misplaced(&id, None));
-            let trouble = trouble.filter(|_| !pod.deleting);
             let Some(queued) = self.queue.get_mut(&id) else { return };
             queued.withdrawal = None;
             if let Some(Pick { complete_since: Some(since), .. }) = queued.pick.take() {
                 self.scheduler.reached(since, self.now);
-            }
-            if let Some(cause) = trouble {
-                self.warn(&id, cause);
             }
         }
         self.reseat(key);
@@ -106,12 +100,7 @@ impl Engine {
         let (Some(pod), Some(queued)) = (self.cache.pod(key), self.queue.get(&id)) else {
             return;
         };
-        let Some(pick) = &queued.pick else {
-            if let Some(cause) = self.view().hardware_trouble(&id) {
-                self.warn(&id, cause);
-            }
-            return;
-        };
+        let Some(pick) = &queued.pick else { return };
         // Volumes and other drivers can take long, and the scheduler may be binding the pod meanwhile.
         let awaits_others = pod.has_volume_claims
             || self

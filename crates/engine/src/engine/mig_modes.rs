@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use gpu_dra_model::{Cause, Reason, WorkloadId};
+use gpu_dra_model::WorkloadId;
 
 use super::Engine;
 use crate::assign::{SWITCH_TIME, SwitchPlan};
+use crate::explain::switching;
 use crate::work_queue::Task;
 
 impl Engine {
@@ -19,11 +20,7 @@ impl Engine {
             self.tasks.add_at(self.now + self.settings.mode_dwell, Task::Offer(plan.node.clone()));
         }
         self.keep_during_switch(id, plan.assignment, SWITCH_TIME);
-        let message = format!(
-            "a GPU on node {} is changing its MIG mode for this; that takes a moment",
-            plan.node
-        );
-        self.warn(id, Cause::new(Reason::SwitchingMigMode, message));
+        self.tell_now(id, switching(&plan.node));
     }
 
     /// The changes that the ledger's `migModes` need: a mode to ask for, or `None` to stop asking.

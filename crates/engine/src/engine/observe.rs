@@ -1,11 +1,13 @@
 //! Takes changes in, and enqueues what each of them makes worth looking at. `None` is a deletion.
 
 use gpu_dra_crds::NodeAllocationState;
+use gpu_dra_model::classes::is_gpu_resource;
 use gpu_dra_model::{
     Cause, Claim, Class, Key, Node, ParametersKind, PodInfo, SchedulingContext, Version, WorkloadId,
 };
 
 use super::Engine;
+use super::scheduler_mode::FIRST_REMINDER;
 use crate::cache::ParametersObject;
 use crate::snapshot::Holding;
 use crate::work_queue::Task;
@@ -80,9 +82,8 @@ impl Engine {
     }
 
     pub(super) fn hold(&mut self, uid: &str, holding: Option<(&str, Holding)>) {
-        // What the scheduler has taken may be what a waiting pod would have fitted on.
-        if self.scheduler_allocates() && holding.is_some() && self.snapshot.held_on(uid).is_none() {
-            self.tasks.add_soon(self.now, Task::Review);
+        if holding.is_some() && self.snapshot.held_on(uid).is_none() {
+            self.room_changed();
         }
         if let Some(node) = self.snapshot.hold(uid, holding) {
             self.tasks.add(Task::Offer(node));
@@ -96,11 +97,14 @@ impl Engine {
         if old.as_ref() != new {
             if old.as_ref().map(|old| &old.uid) != new.map(|new| &new.uid) {
                 self.dismiss(&id);
+                for uid in self.cache.plain_claims.get(key) {
+                    self.tasks.add_at(self.now + FIRST_REMINDER, Task::Claim(uid.clone()));
+                }
             }
             old.iter().for_each(|old| self.index_pod(key, old, false));
             let may_need_devices = |pod: &&PodInfo| {
-                !pod.claims.is_empty()
-                    || self.scheduler_allocates() && pod.extended_resources().next().is_some()
+                let may_be_ours = |(name, _)| self.scheduler_allocates() || is_gpu_resource(name);
+                !pod.claims.is_empty() || pod.extended_resources().any(may_be_ours)
             };
             if let Some(new) = new.filter(may_need_devices) {
                 self.index_pod(key, new, true);
@@ -162,6 +166,13 @@ impl Engine {
             let tenants =
                 node.flat_map(|node| node.ledger.keys().chain(node.holdings.keys())).chain(failed);
             Vec::from_iter(tenants.cloned()).iter().for_each(|uid| self.enqueue_claim(uid));
+        }
+    }
+
+    /// Whether the scheduler lets init containers use the devices of those that run after them.
+    pub fn set_init_containers_share(&mut self, share: bool) {
+        if std::mem::replace(&mut self.cache.init_containers_share, share) != share {
+            self.tasks.add(Task::Review);
         }
     }
 

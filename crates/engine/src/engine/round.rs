@@ -2,6 +2,7 @@
 //! them wait for the same thing.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use gpu_dra_model::WorkloadId;
 use gpu_dra_planner::Request;
@@ -18,6 +19,9 @@ use crate::work_queue::Task;
 const SEARCHES: usize = 50;
 /// How many different workloads are remembered as not fitting.
 const REMEMBERED: usize = 32;
+
+/// Where we allocate, freed room is offered at once, and a review only renews explanations.
+const REVIEW_PERIOD_SECONDS: u64 = 5;
 
 #[derive(Default)]
 pub(super) struct Round {
@@ -58,10 +62,10 @@ impl Engine {
             }
             next = self.tasks.next_to_serve();
         }
-        // Explanations are in no hurry.
-        if self.scheduler_allocates() && !std::mem::take(&mut offered).is_empty() {
-            self.tasks.add_soon(self.now, Task::Review);
+        if !offered.is_empty() {
+            self.room_changed();
         }
+        offered.retain(|_| !self.scheduler_allocates());
         for rank in self.queue.waiting.keys().take_while(|_| !offered.is_empty()) {
             due.entry(*rank).or_default();
         }
@@ -84,6 +88,16 @@ impl Engine {
                 self.serve(&id, rank)
             }
         }
+        if !self.queue.starving.is_empty() {
+            self.tasks.add_soon(self.now, Task::Reserve);
+        }
+    }
+
+    /// The causes of those who wait may have changed with it. Explanations are in no hurry.
+    pub(super) fn room_changed(&mut self) {
+        let period = if self.scheduler_allocates() { 1 } else { REVIEW_PERIOD_SECONDS };
+        let next = (self.now.as_secs() / period + 1) * period;
+        self.tasks.add_at(Duration::from_secs(next), Task::Explain);
     }
 
     /// The waiting workload of this rank, if one of these nodes could serve it. `no_use` collects
@@ -116,8 +130,9 @@ impl Engine {
     }
 
     /// What has just stopped a workload that asks for the same, on the same nodes.
-    pub(super) fn known_shortage(&self, search: &Search) -> Option<Diagnosis> {
-        let is_alike = |(id, workload): &(_, _)| self.view().search(id, workload).is_like(search);
+    pub(super) fn known_shortage<'a>(&'a self, search: &Search<'a>) -> Option<Diagnosis> {
+        let is_alike =
+            |(id, workload): &'a (_, _)| self.view().search(id, workload).is_like(search);
         let mut shortages = self.round.shortages.iter();
         let known = shortages.find(|(rank, _)| self.queue.waiting.get(rank).is_some_and(is_alike));
         known.map(|(_, it)| it.clone())

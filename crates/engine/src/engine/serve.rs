@@ -16,7 +16,15 @@ impl Engine {
         if let WorkloadId::Pod(key) = id {
             self.follow_up(key);
         }
-        let Some(workload) = self.view().workload(id) else { return self.lift_reservation(id) };
+        let is_withdrawing = self.queue.get(id).is_some_and(|it| it.withdrawal.is_some());
+        let workload = match self.view().workload(id) {
+            Some(workload) if self.view().search(id, &workload).is_due() => workload,
+            _ if is_withdrawing => return self.lift_reservation(id),
+            other => {
+                self.lift_reservation(id);
+                return self.explain(id, rank, other);
+            }
+        };
         if !self.may_assume(id, &workload) {
             return;
         }
@@ -36,6 +44,7 @@ impl Engine {
                 return self.assume(id, &workload, assignment, steered);
             }
             Some(Choice::Negotiate(assignment)) => {
+                self.tell(id, self.view().search(id, &workload).despite_fit(&assignment));
                 self.keep_for_negotiation(id, assignment);
                 Prospect::Listed
             }
@@ -66,7 +75,8 @@ impl Engine {
             self.start_switch(id, plan);
         } else if let Some(Diagnosis { cause, can_wait, .. }) = diagnosis {
             self.note_stuck(id, can_wait);
-            self.warn(id, cause);
+            let fault = self.view().fault(id, Some(workload)).map(|it| it.cause);
+            self.tell_now(id, fault.unwrap_or(cause));
         }
         if lacks_gpus { Prospect::None } else { Prospect::Unlisted }
     }
@@ -80,7 +90,6 @@ impl Engine {
         let mut claims = search.pod.iter().flat_map(|(key, pod)| self.cache.claims_of(key, pod));
         matches!(self.handover, Handover::Done)
             && workload.claims.iter().all(|claim| is_clean(claim.uid.as_str()))
-            && search.is_due()
             && !claims.any(|claim| search.view.has_lost_its_place(claim))
             && search
                 .queued

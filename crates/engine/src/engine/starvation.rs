@@ -1,11 +1,13 @@
 //! Keeps a stream of small claims from starving a large one.
 //!
-//! Once a pod has been stuck for `starvation_after` and someone behind it is about to go
-//! first, it reserves the devices that should come free soonest. Those behind it treat those as taken.
+//! A pod that has been stuck for `starvation_after` reserves the devices that should come free
+//! soonest. Those behind it treat those as taken. The first few do so at once, so that `fit` and the
+//! free capacity can count it. The others do when someone behind them is about to go first.
 
 use std::time::Duration;
 
-use gpu_dra_model::WorkloadId;
+use gpu_dra_model::{Reservation, WorkloadId};
+use gpu_dra_planner::Capacity;
 
 use super::Engine;
 use crate::queue::Rank;
@@ -14,6 +16,11 @@ use crate::work_queue::Task;
 
 /// The scheduler's longest backoff is 10 s, so it has selected a node by then.
 const NEGOTIATION_TIME: Duration = Duration::from_secs(15);
+
+/// How many workloads hold or have tried a reservation before the rest wait until they need one.
+const EARLY_RESERVATIONS: usize = 32;
+/// Each costs a search of the whole cluster.
+const EARLY_RESERVATIONS_A_SECOND: usize = 4;
 
 impl Engine {
     pub(super) fn note_stuck(&mut self, id: &WorkloadId, can_wait: bool) {
@@ -32,10 +39,22 @@ impl Engine {
 
     /// Called before `rank` is given devices. Returns whether a reservation was made.
     pub(super) fn protect_starving_from(&mut self, rank: Rank) -> bool {
-        let Some(first) = self.queue.starving.first().copied().filter(|first| *first < rank) else {
-            return false;
-        };
-        self.queue.starving.remove(&first);
+        self.queue.starving.first().is_some_and(|first| *first < rank) && self.reserve_for_first()
+    }
+
+    pub(super) fn reserve_early(&mut self) {
+        let waiting = self.queue.waiting.values().filter_map(|(id, _)| self.queue.get(id));
+        let standing = waiting.filter(|it| it.reservation_until.is_some()).count();
+        let count = EARLY_RESERVATIONS.saturating_sub(standing).min(EARLY_RESERVATIONS_A_SECOND);
+        let has_free = |it: Capacity| it.free_gpus + it.free_slices > 0;
+        if count > 0 && !self.queue.starving.is_empty() && has_free(self.capacity()) {
+            (0..count).for_each(|_| _ = self.reserve_for_first());
+            self.tasks.add_soon(self.now, Task::Reserve);
+        }
+    }
+
+    fn reserve_for_first(&mut self) -> bool {
+        let Some(first) = self.queue.starving.pop_first() else { return false };
         let Some((id, workload)) = self.queue.waiting.get(&first) else { return false };
         let assignment = self.view().search(id, workload).soonest_assignment();
         let (id, found) = (id.clone(), assignment.is_some());
@@ -67,7 +86,10 @@ impl Engine {
         queued.stuck_since.get_or_insert(self.now);
         let (rank, until) = (queued.rank, queued.reservation_until);
         let stands = match &assignment {
-            Some(assignment) => self.queue.reservations.get(rank) == Some(assignment),
+            Some(Assignment { devices, .. }) => {
+                let standing = self.queue.reservations.get(rank);
+                standing.is_some_and(|it| it.devices.iter().eq(devices.iter().map(|(_, it)| it)))
+            }
             None => until.is_some(),
         };
         if !stands {
@@ -87,6 +109,7 @@ impl Engine {
         queued.reservation_until = None;
         let rank = queued.rank;
         if let Some(node) = self.queue.reservations.remove(rank) {
+            self.tasks.add(Task::Ledger(node.clone()));
             self.tasks.add(Task::Offer(node));
         }
     }
@@ -96,9 +119,15 @@ impl Engine {
         let Some(queued) = self.queue.get_mut(id) else { return };
         queued.reservation_until = Some(self.now + span);
         self.tasks.add_at(self.now + span, Task::Serve(id.clone()));
-        let rank = queued.rank;
-        if let Some(assignment) = assignment {
-            self.queue.reservations.insert(rank, assignment);
+        let (rank, uid) = (queued.rank, queued.uid.clone());
+        if let Some(Assignment { node, devices }) = assignment {
+            let devices = devices.into_iter().map(|(_, it)| it).collect();
+            self.tasks.add(Task::Ledger(node.clone()));
+            self.queue.reservations.insert(
+                rank,
+                node,
+                Reservation { workload: id.clone(), uid, devices },
+            );
         }
     }
 }

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use gpu_dra_crds::ClaimInfo;
-use gpu_dra_model::{Cause, ObjectMeta, Version, WorkloadId, key};
+use gpu_dra_model::{ObjectMeta, Version, key};
 
 use super::Engine;
 use crate::commit::Phase;
 use crate::work_queue::Task;
-use crate::write::{Action, Involved, Reply, Target, Write};
+use crate::write::{Action, Reply, Target, Write};
 
 /// The garbage collector is about to delete an ended pod's own claim, and racing it wastes a write.
 const COLLECTOR_TIME: Duration = Duration::from_millis(30);
@@ -88,22 +88,14 @@ impl Engine {
         let modes = self.mode_edits(name);
         let Some(node) = self.snapshot.node(name) else { return };
         let (edits, spoiled) = self.view().ledger_edits(node);
-        if !edits.is_empty() || !modes.is_empty() {
-            self.send(target, version, Write::Ledger(edits, modes), Task::Ledger(name.into()));
+        let reserved = || self.queue.reservations.on(name).map(|(_, it)| it);
+        let reserved =
+            (!reserved().eq(&node.shown_reservations)).then(|| reserved().cloned().collect());
+        if !edits.is_empty() || !modes.is_empty() || reserved.is_some() {
+            let write = Write::Ledger { edits, modes, reserved };
+            self.send(target, version, write, Task::Ledger(name.into()));
         }
         spoiled.iter().for_each(|uid| self.forget_assumed_with(uid));
-    }
-
-    /// Sends an Event, unless it would repeat the last one.
-    pub(super) fn warn(&mut self, id: &WorkloadId, cause: Cause) {
-        let Some(queued) = self.queue.get_mut(id) else { return };
-        let target = Target::Event(Involved { id: id.clone(), uid: queued.uid.clone() });
-        let action = Action { target, version: 0, write: Write::Event(cause.clone()) };
-        if queued.last_event.as_ref().is_none_or(|(last, _)| *last != cause)
-            && self.calls.send(action, Task::Serve(id.clone()), self.now)
-        {
-            queued.last_event = Some((cause, self.now));
-        }
     }
 
     /// Takes the reply to the action on `target`, and returns the version that it was planned on.

@@ -3,13 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use gpu_dra_model::classes::DRIVER;
 use gpu_dra_model::{Cause, DeviceSelector, Reason};
 use gpu_dra_planner::{Explanation, Obstacle, Request, SliceSize, Terms, Want, canonical_profile};
 
 use crate::assign::{Search, Taints, among, planner_requests};
+use crate::snapshot::GpuNode;
 use crate::snapshot::matcher::{DeviceKind, Match, Matches, SelectorError, SelectorFault};
-use crate::snapshot::{Assignment, GpuNode};
 use crate::workload::SelectedRequest;
 
 const SHOWN_BYTES: usize = 300;
@@ -46,12 +45,13 @@ impl Search<'_> {
             requests.flat_map(|it| it.alternatives.iter().map(move |one| (it, one)));
         let cause = alternatives.find_map(|(request, alternative)| {
             let matches = self.matches(&alternative.selector, node).ok()?;
-            let mut taints = matches.passed.iter().filter(|it| it.is_published).flat_map(|it| &it.taints);
+            let mut taints =
+                matches.passed.iter().filter(|it| it.is_published).flat_map(|it| &it.taints);
             let it = taints.find(|it| !it.taint.is_tolerated_by(&alternative.tolerations))?;
             let text = format!(
-                "it would fit on node {}, but DeviceTaintRule {} puts the taint {}={}:{} on devices \
+                "it would fit on node {}, but DeviceTaintRule {} puts the taint {} on devices \
                  there. Wait until the rule is deleted, or add a toleration to the request.",
-                node.name, it.rule, it.taint.key, it.taint.value, it.taint.effect
+                node.name, it.rule, it.taint
             );
             Some(self.about(request, Reason::DeviceTainted, &text))
         })?;
@@ -99,8 +99,8 @@ impl Search<'_> {
             return Cause::new(
                 Reason::FeatureGateOff,
                 "a slice would have to be cut, and with partitionable devices off only whole GPUs \
-                 and idle MIG instances can be had. Turn on the feature gate DRAPartitionableDevices \
-                 in the API server and the scheduler, or make the instance with a layout.",
+                 and idle MIG instances can be had. Have an admin make the instance with a layout, or \
+                 turn on the feature gate DRAPartitionableDevices in the API server and the scheduler.",
             );
         }
         let fits_if_empty = reports
@@ -233,38 +233,6 @@ impl Search<'_> {
         self.about(request, Reason::SelectorNotUnderstood, &text)
     }
 
-    /// The known ways in which the scheduler leaves a pod waiting although it fits.
-    pub fn overlooked(&self, fit: &Assignment) -> Option<Cause> {
-        let (selection, pod) = (&self.workload.selection, self.pod?.1);
-        let must_match = |request: &&SelectedRequest| {
-            let mut constraints = request.alternatives.iter().flat_map(|it| &it.constraints);
-            constraints.any(|it| !selection.constraints[*it].is_distinct)
-        };
-        let mut tied =
-            selection.requests.iter().filter(must_match).map(|it| &fit.devices[it.claim]);
-        if let Some((entry, slice)) =
-            tied.find_map(|(entry, it)| Some((entry, it.slices().first()?)))
-        {
-            let message = format!(
-                "it fits on node {}, and the scheduler has not placed it. If its FailedScheduling \
-                 events say \"cannot allocate all claims\", the cause may be a fault of Kubernetes \
-                 1.34 to 1.36, which can miss such a place for slices with matchAttribute. Then give the \
-                 requests the selector device.attributes['{DRIVER}'].parentUUID == '{}'.",
-                fit.node, slice.parent_uuid
-            );
-            return Some(Cause::new(Reason::NotScheduled, message).about_claim(entry));
-        }
-        let late = selection.requests.iter().filter(|it| it.is_plain).find(|it| {
-            self.view
-                .cache
-                .class_serving(&it.name)
-                .is_some_and(|class| class.created >= pod.created)
-        })?;
-        let message = "it fits, but its DeviceClass came after the pod, and the scheduler of Kubernetes \
-                       1.34 does not notice that. Wait for its periodic retry, or create the pod again.";
-        Some(Cause::new(Reason::NotScheduled, message).about("request", &late.name))
-    }
-
     fn matches_on(&self, selector: &DeviceSelector, nodes: &[&GpuNode]) -> Vec<Arc<Matches>> {
         nodes.iter().filter_map(|node| self.matches(selector, node).ok()).collect()
     }
@@ -281,12 +249,12 @@ impl Search<'_> {
         let requests = &self.workload.selection.requests;
         let (instead_of_whole, instead_of_slice) = if requests.iter().all(|it| it.is_plain) {
             (
-                "Ask for a slice with nvidia.com/mig-PROFILE, or turn MIG off on a GPU.",
+                "Ask for a slice with nvidia.com/mig-PROFILE, or have an admin turn MIG off on a GPU.",
                 "Ask for a whole GPU with nvidia.com/gpu instead.",
             )
         } else {
             (
-                "Ask for a slice from DeviceClass mig.nvidia.com, or turn MIG off on a GPU.",
+                "Ask for a slice from DeviceClass mig.nvidia.com, or have an admin turn MIG off on a GPU.",
                 "Ask for a whole GPU from DeviceClass gpu.nvidia.com instead.",
             )
         };

@@ -2,31 +2,29 @@
 
 use std::collections::BTreeMap;
 
+use gpu_dra_model::Reservation;
+
 use super::Rank;
-use crate::snapshot::Assignment;
 
 #[derive(Default)]
 pub struct Reservations {
-    by_node: BTreeMap<String, BTreeMap<Rank, Assignment>>,
+    by_node: BTreeMap<String, BTreeMap<Rank, Reservation>>,
     nodes: BTreeMap<Rank, String>,
 }
 
 impl Reservations {
-    pub fn ahead_of<'a>(
-        &'a self,
-        rank: Rank,
-        node: &str,
-    ) -> impl Iterator<Item = &'a Assignment> + use<'a> {
-        self.by_node.get(node).into_iter().flat_map(move |all| all.range(..rank)).map(|(_, it)| it)
+    /// In the order of their ranks.
+    pub fn on<'a>(&'a self, node: &str) -> impl Iterator<Item = (Rank, &'a Reservation)> + use<'a> {
+        self.by_node.get(node).into_iter().flatten().map(|(rank, it)| (*rank, it))
     }
 
-    pub fn get(&self, rank: Rank) -> Option<&Assignment> {
+    pub fn get(&self, rank: Rank) -> Option<&Reservation> {
         self.by_node.get(self.nodes.get(&rank)?)?.get(&rank)
     }
 
-    pub fn insert(&mut self, rank: Rank, assignment: Assignment) {
-        self.nodes.insert(rank, assignment.node.clone());
-        self.by_node.entry(assignment.node.clone()).or_default().insert(rank, assignment);
+    pub fn insert(&mut self, rank: Rank, node: String, reservation: Reservation) {
+        self.nodes.insert(rank, node.clone());
+        self.by_node.entry(node).or_default().insert(rank, reservation);
     }
 
     /// Returns the node on which it was.

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use gpu_dra_model::{HostNeeds, Key, NodeInfo, NodeSelector, PodInfo};
+use gpu_dra_model::{HostNeeds, Key, NodeInfo, NodeSelector, PodInfo, Shortfall, Taint};
 
 #[derive(Default)]
 pub struct Hosts {
@@ -21,10 +21,6 @@ struct Seat {
 }
 
 impl Hosts {
-    pub fn names(&self) -> impl Iterator<Item = &String> {
-        self.nodes.keys()
-    }
-
     /// Returns whether anything that matters has changed.
     pub fn set_node(&mut self, name: &str, node: Option<NodeInfo>) -> bool {
         if self.nodes.get(name) == node.as_ref() {
@@ -63,12 +59,20 @@ impl Hosts {
         self.nodes.contains_key(name)
     }
 
-    /// Whether the node itself has some of this resource, as from a device plugin.
-    pub fn offers(&self, name: &str, resource: &str) -> bool {
-        self.nodes
-            .get(name)
-            .and_then(|node| node.allocatable.get(resource))
-            .is_some_and(|it| it > 0)
+    pub fn node(&self, name: &str) -> Option<&NodeInfo> {
+        self.nodes.get(name)
+    }
+
+    /// Whether a device plugin could serve this resource to the pod, or may have done so.
+    pub fn have_plugin_for(&self, pod: &PodInfo, resource: &str) -> bool {
+        match &pod.node {
+            // One that has gone leaves its resource behind at zero.
+            Some(bound) => self.node(bound).is_none_or(|it| it.allocatable.get(resource).is_some()),
+            None => self.nodes.iter().any(|(name, node)| {
+                node.allocatable.get(resource).is_some_and(|it| it > 0)
+                    && pod.node_constraints.violation(name, node).is_none()
+            }),
+        }
     }
 
     pub fn is_ready(&self, name: &str) -> bool {
@@ -80,7 +84,10 @@ impl Hosts {
     pub fn allows(&self, name: &str, pod: Option<&PodInfo>, selectors: &[NodeSelector]) -> bool {
         let Some(node) = self.nodes.get(name) else { return false };
         selectors.iter().all(|selector| node.matches(name, selector))
-            && pod.map_or(!node.is_cordoned(), |pod| pod.node_constraints.allow(name, node))
+            && match pod {
+                Some(pod) => pod.node_constraints.violation(name, node).is_none(),
+                None => !node.taints.iter().any(Taint::is_cordon),
+            }
     }
 
     /// Whether the node has a `PreferNoSchedule` taint that the pod does not tolerate.
@@ -88,23 +95,27 @@ impl Hosts {
         self.nodes.get(name).is_some_and(|node| pod.node_constraints.are_discouraged_by(node))
     }
 
-    /// Whether the pod's requests would fit if the node were empty.
-    pub fn is_large_enough(&self, name: &str, pod: &PodInfo) -> bool {
-        self.nodes.get(name).is_some_and(|node| pod.needs.fit(None, &node.allocatable, |_| true))
-    }
-
-    /// Whether the pod's requests and host ports fit beside the others'. `may_lack` picks the
-    /// resources that the node itself need not have.
-    pub fn has_room(
+    /// What the pod would lack on the node even if that were empty. `may_lack` picks the resources
+    /// that the node itself need not have.
+    pub fn lasting_shortfall<'a>(
         &self,
         name: &str,
-        key: &Key,
-        pod: &PodInfo,
+        pod: &'a PodInfo,
         may_lack: impl Fn(&str) -> bool,
-    ) -> bool {
-        let Some(node) = self.nodes.get(name) else { return false };
-        self.seats.get(key).is_some_and(|seat| seat.node == name)
-            || pod.needs.fit(self.used.get(name), &node.allocatable, may_lack)
+    ) -> Option<Shortfall<'a>> {
+        pod.needs.shortfall(None, &self.node(name)?.allocatable, may_lack)
+    }
+
+    /// What the pod lacks there beside the others.
+    pub fn shortfall<'a>(
+        &self,
+        name: &str,
+        (key, pod): (&Key, &'a PodInfo),
+        may_lack: impl Fn(&str) -> bool,
+    ) -> Option<Shortfall<'a>> {
+        let node =
+            self.node(name).filter(|_| self.seats.get(key).is_none_or(|it| it.node != name))?;
+        pod.needs.shortfall(self.used.get(name), &node.allocatable, may_lack)
     }
 }
 

@@ -20,6 +20,8 @@ pub trait DeviceMatcher: Send + Sync {
     ) -> Result<Arc<Matches>, SelectorError>;
     /// Whether these expressions stand for this driver's devices, and not for any driver's.
     fn selects_ours(&self, expressions: &[String], effort: &Cell<u64>) -> bool;
+    /// Whether any rule may put a taint on a device.
+    fn has_taints(&self) -> bool;
     fn reads(&self, expression: &str, effort: &Cell<u64>) -> Reads;
     /// Drops what it has remembered and has not been asked for since the last call.
     fn forget_unused(&self);

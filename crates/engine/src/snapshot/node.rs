@@ -10,7 +10,7 @@ use gpu_dra_crds::{
 use gpu_dra_model::gpu::{ReportedGpu, can_take, position, take};
 use gpu_dra_planner::Gpu;
 
-use gpu_dra_model::{Uid, Version};
+use gpu_dra_model::{Reservation, Uid, Version};
 
 use super::report::Report;
 
@@ -30,6 +30,8 @@ pub struct GpuNode {
     pub holdings: BTreeMap<Uid, Holding>,
     /// The UUIDs of the GPUs that an admin keeps out of allocation.
     pub cordoned: BTreeSet<String>,
+    /// What its NodeAllocationState shows as set aside.
+    pub shown_reservations: Vec<Reservation>,
     /// All of the above, as the planner sees it.
     pub gpus: Vec<Gpu>,
 }

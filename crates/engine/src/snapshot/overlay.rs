@@ -25,7 +25,7 @@ pub struct Assignment {
 #[derive(Clone)]
 pub struct Overlay<'a> {
     snapshot: &'a Snapshot,
-    assumed: Vec<&'a Assignment>,
+    assumed: Vec<&'a Allocation>,
     removed: BTreeSet<&'a str>,
     switched: Option<&'a [String]>,
 }
@@ -35,8 +35,8 @@ impl<'a> Overlay<'a> {
         Self { snapshot, assumed: Vec::new(), removed: BTreeSet::new(), switched: None }
     }
 
-    pub fn assume(mut self, assignments: impl IntoIterator<Item = &'a Assignment>) -> Self {
-        self.assumed.extend(assignments);
+    pub fn assume(mut self, devices: impl IntoIterator<Item = &'a Allocation>) -> Self {
+        self.assumed.extend(devices);
         self
     }
 
@@ -46,7 +46,7 @@ impl<'a> Overlay<'a> {
         self
     }
 
-    /// NodeChanges the MIG mode of these GPUs, and of any that are asked to already.
+    /// Changes the MIG mode of these GPUs, and of any that are asked to already.
     pub fn switch(self, uuids: &'a [String]) -> Self {
         Self { switched: Some(uuids), ..self }
     }
@@ -76,8 +76,7 @@ impl<'a> Overlay<'a> {
             let is_usable = is_usable.unwrap_or(&Instance::is_undivided);
             gpus = node.gpus_after(NodeChanges { is_gone, is_usable, switched }).into();
         }
-        let assumed = self.assumed.iter().filter(|it| it.node == node.name);
-        for (_, allocation) in assumed.flat_map(|it| &it.devices) {
+        for allocation in &self.assumed {
             take(gpus.to_mut(), ASSUMED_OWNER, allocation);
         }
         gpus
@@ -107,7 +106,7 @@ mod tests {
         }
         let whole = |uuid: &str| Allocation::whole([uuid]);
         snapshot.hold("old", Some(("n1", Holding { allocation: whole("n1-0"), created: 0 })));
-        let new = Assignment { node: "n2".into(), devices: vec![("new".into(), whole("n2-1"))] };
+        let new = whole("n2-1");
         let free = |overlay: &Overlay| {
             let gpus = snapshot.reported().flat_map(|(_, it)| overlay.gpus(it, None).into_owned());
             Vec::from_iter(gpus.map(|gpu| gpu.can_dedicate()))

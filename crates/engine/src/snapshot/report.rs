@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpu_dra_crds::names::{MODE_CHANGED_REASON, OCCUPIED_REASON, READY};
-use gpu_dra_crds::{Allocation, Failure, NodeAllocationStateStatus, Unavailable};
+use gpu_dra_crds::{Allocation, Failure, NodeAllocationStateStatus};
 use gpu_dra_model::gpu::{Geometries, ReportedGpu};
 use gpu_dra_planner::Gpu;
 
@@ -40,22 +40,21 @@ impl Report {
         }
     }
 
-    /// What is wrong with the devices that the claim `uid` has on this node.
-    pub fn trouble(&self, node: &str, uid: &str, devices: &Allocation) -> Option<Cause> {
-        let mut used = self
-            .gpus
-            .iter()
-            .filter(|reported| devices.gpu_uuids().any(|it| it == reported.facts.uuid));
-        let is_fault = |it: &&Unavailable| it.is_fault();
-        if let Some((gpu, fault)) = used.find_map(|reported| {
-            Some((&reported.facts, reported.unavailable.as_ref().filter(is_fault)?))
-        }) {
-            let message = format!(
-                "GPU {} ({}) on node {node} is out of service ({}): {}",
-                gpu.index, gpu.uuid, fault.reason, fault.message
-            );
-            return Some(Cause::new(Reason::DeviceUnhealthy, message));
-        }
+    /// The fault of a GPU that has one of these devices.
+    pub fn fault(&self, node: &str, devices: &Allocation) -> Option<Cause> {
+        let is_used = |it: &&ReportedGpu| devices.gpu_uuids().any(|uuid| uuid == it.facts.uuid);
+        let (gpu, fault) = self.gpus.iter().filter(is_used).find_map(|reported| {
+            Some((&reported.facts, reported.unavailable.as_ref().filter(|it| it.is_fault())?))
+        })?;
+        let message = format!(
+            "GPU {} ({}) on node {node} is out of service ({}): {}",
+            gpu.index, gpu.uuid, fault.reason, fault.message
+        );
+        Some(Cause::new(Reason::DeviceUnhealthy, message))
+    }
+
+    /// Why the agent cannot make the devices of the claim `uid`.
+    pub fn failure(&self, node: &str, uid: &str) -> Option<Cause> {
         let Failure { reason, message } = self.failed.get(uid)?;
         let message = format!("node {node} cannot make its device ({reason}): {message}");
         Some(Cause::new(Reason::PrepareFailed, message))

@@ -3,8 +3,8 @@
 use std::cell::Cell;
 
 use gpu_dra_model::classes::{
-    DRIVER, GPU_CLASS, GPU_RESOURCE, MIG_CLASS, MIG_RESOURCE_PREFIX, class_name, profile_named,
-    profile_selector,
+    DRIVER, GPU_CLASS, GPU_RESOURCE, MIG_CLASS, MIG_RESOURCE_PREFIX, SHARED_SUFFIX, class_name,
+    profile_named, profile_selector,
 };
 use gpu_dra_model::{
     Alternative, AttributeConstraint, Cause, Claim, DeviceAccess, DeviceSelector, Key, PodInfo,
@@ -108,8 +108,9 @@ impl Workload {
 
     pub(super) fn add_plain_requests(&mut self, key: &Key, pod: &PodInfo, sources: &Sources) {
         let (cache, hosts) = (sources.cache, &sources.snapshot.hosts);
-        for (resource, count) in pod.extended_resources() {
-            let profile = resource.strip_prefix(MIG_RESOURCE_PREFIX).map(profile_named);
+        for (resource, count) in cache.plain_requests(pod) {
+            let profile = resource.strip_prefix(MIG_RESOURCE_PREFIX);
+            let profile = profile.filter(|it| !it.ends_with(SHARED_SUFFIX)).map(profile_named);
             let class = cache.class_serving(resource);
             let expressions = match (class, &profile) {
                 (Some(class), _) if sources.selects_ours(&class.expressions) => {
@@ -122,10 +123,7 @@ impl Workload {
                 _ => continue,
             };
             // Where a device plugin has the resource too, we cannot tell why the pod does not go there.
-            if hosts
-                .names()
-                .any(|it| hosts.offers(it, resource) && hosts.allows(it, Some(pod), &[]))
-            {
+            if hosts.have_plugin_for(pod, resource) {
                 continue;
             }
             if class.is_none() {
@@ -150,7 +148,8 @@ impl Workload {
 
     fn select(&mut self, uid: String, entry: &str, request: SelectedRequest) {
         if self.claims.last().is_none_or(|last| last.uid != uid) {
-            self.claims.push(Wanted { uid, entries: vec![entry.into()], ..Wanted::default() });
+            let entries = vec![entry.into()];
+            self.claims.push(Wanted { uid, entries, shareable: true, ..Wanted::default() });
         }
         self.selection.requests.push(SelectedRequest { claim: self.claims.len() - 1, ..request });
         self.selection.is_ours = true;
@@ -164,17 +163,17 @@ fn without_class(cache: &Cache, profile: Option<&str>) -> Cause {
     if cache.classes.get(&name).is_some_and(|class| class.resource.is_none()) {
         let message = format!(
             "DeviceClass {name} has no extendedResourceName, as when the feature gate \
-             DRAExtendedResource is off. Turn it on in the API server, the scheduler and the \
-             kubelets and run `helm upgrade`, or ask through a ResourceClaim."
+             DRAExtendedResource is off. Ask through a ResourceClaim, or have an admin turn the gate \
+             on in the API server, the scheduler and the kubelets and run `helm upgrade`."
         );
         return Cause::new(Reason::FeatureGateOff, message);
     }
     let remedy = if !cache.classes.contains_key(installed) {
-        format!("run `helm upgrade`, which installs DeviceClass {installed}")
+        format!("have an admin run `helm upgrade`, which installs DeviceClass {installed}")
     } else if cache.classes.contains_key(&name) {
         format!("DeviceClass {name} serves another, so ask for that, or through a ResourceClaim")
     } else {
-        format!("gpu-dra-controller makes DeviceClass {name}, so check that it runs, and its log")
+        format!("gpu-dra-controller makes DeviceClass {name}, so have an admin check that it runs")
     };
     Cause::new(Reason::MissingClass, format!("no DeviceClass serves this resource; {remedy}"))
 }

@@ -10,4 +10,5 @@ mod negotiation;
 mod recovery;
 mod steering;
 mod switching;
+mod verdicts;
 pub(crate) mod world;

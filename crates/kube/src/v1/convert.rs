@@ -1,5 +1,6 @@
 //! Claims and classes of `resource.k8s.io/v1` in the engine's terms.
 
+use gpu_dra_crds::names::REMINDERS_ANNOTATION;
 use gpu_dra_model::classes::{DRIVER, MIG_CLASS, class_name, profile_selector};
 use gpu_dra_model::{
     Alternative, AttributeConstraint, Claim, ClaimState, Class, DeviceAccess, DeviceClaim,
@@ -17,6 +18,7 @@ const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "gpu-dra-contr
 pub fn claim(v1::ResourceClaim { metadata, spec, status }: v1::ResourceClaim) -> Claim {
     let (claim, spec) = (Claim::of(&metadata), spec.devices.unwrap_or_default());
     let is_plain = metadata.annotations.iter().any(|all| all.contains_key(PLAIN_ANNOTATION));
+    let reminders = metadata.annotations.iter().find_map(|all| all.get(REMINDERS_ANNOTATION));
     let owner = metadata.owner_references.iter().flatten().find(|it| it.kind == "Pod");
     let (constraints, apply_to): (Vec<_>, Vec<_>) =
         spec.constraints.into_iter().flatten().filter_map(constraint).unzip();
@@ -30,6 +32,7 @@ pub fn claim(v1::ResourceClaim { metadata, spec, status }: v1::ResourceClaim) ->
     let allocation = status.and_then(|status| status.allocation);
     Claim {
         plain_for: owner.filter(|_| is_plain).map(|pod| claim.key.sibling(&pod.name)),
+        reminders: reminders.and_then(|it| it.parse().ok()).unwrap_or(0),
         device_claim,
         state: allocation
             .map_or(ClaimState::Unallocated, |it| ClaimState::Foreign(it.node_selector)),

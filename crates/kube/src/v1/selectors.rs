@@ -145,6 +145,10 @@ impl DeviceMatcher for Selectors {
         }
     }
 
+    fn has_taints(&self) -> bool {
+        !self.0.lock().taint_rules.is_empty()
+    }
+
     fn reads(&self, expression: &str, effort: &Cell<u64>) -> Reads {
         self.0.lock().programs.reads(expression, effort)
     }

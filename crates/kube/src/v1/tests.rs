@@ -3,6 +3,7 @@
 mod admin;
 mod advice;
 mod classes;
+mod limitations;
 mod messages;
 mod mirror;
 mod requests;

@@ -38,7 +38,7 @@ pub struct Terms {
 impl Terms {
     pub(crate) const PARAMETERS: Self = Self {
         request: "claim",
-        instead_of_whole: "Ask for a slice with MigDeviceClaimParameters, turn MIG off on a GPU, \
+        instead_of_whole: "Ask for a slice with MigDeviceClaimParameters, have an admin turn MIG off on a GPU, \
             or select migEnabled: true to hold one as the parent of slices.",
         instead_of_slice: "Ask for a whole GPU with GpuClaimParameters instead.",
     };
@@ -193,10 +193,10 @@ impl<'a> Blocked<'a> {
         let stopped = self.stopped_by(obstacle);
         match (obstacle, self.want) {
             (Obstacle::NoGpus, _) => {
-                "no node that the pod can run on has GPUs. Check the agents with `kubectl get nas -A`.".into()
+                "no node that the pod can run on has GPUs. Have an admin run `kubectl gpu doctor`.".into()
             }
             (Obstacle::ParentElsewhere, _) => "the GPUs of its parent claim are on no node that the pod can run on. \
-                Check that node and its agent, or delete the parent claim so that it is allocated anew."
+                Have an admin check that node, or delete the parent claim so that it is allocated anew."
                 .into(),
             (Obstacle::SelectorMatchesNothing, _) if let Some(selector) = selector => {
                 selectors::unmatched(selector, which != "GPU that its selector matches", &stopped)
@@ -220,8 +220,8 @@ impl<'a> Blocked<'a> {
                 format!("no {which} supports MIG: {}. {}", models(&stopped), terms.instead_of_slice)
             }
             (Obstacle::MigDisabled, _) => format!(
-                "no {which} is in MIG mode. It is off on {}. Turn it on with `nvidia-smi -i INDEX -mig 1`, \
-                 or ask for a whole GPU.",
+                "no {which} is in MIG mode. It is off on {}. Ask for a whole GPU, or have an admin turn it on \
+                 with `nvidia-smi -i INDEX -mig 1`.",
                 models(&stopped)
             ),
             (Obstacle::ParentNotInMigMode, _) => "no GPU of its parent claim is in MIG mode. \
@@ -232,7 +232,7 @@ impl<'a> Blocked<'a> {
             }
             (Obstacle::GpuUnhealthy, _) => format!(
                 "it needs a GPU that is out of service: {}. The pod starts when one is healthy again; \
-                 `kubectl describe nas` has the details.",
+                 an admin finds the details with `kubectl describe nas`.",
                 self.unhealthy()
             ),
             _ => self.lack_of_room(obstacle, which),
@@ -264,11 +264,11 @@ impl<'a> Blocked<'a> {
             ),
             _ if matches!(self.want, Want::Gpus { .. }) => {
                 format!(
-                    "there is no room for {what}. The pod starts when enough are released; or add GPUs."
+                    "there is no room for {what}. The pod starts when enough are released, or an admin adds GPUs."
                 )
             }
             _ => format!(
-                "no {which} has room for {what}. The pod starts when enough is released; or add GPUs."
+                "no {which} has room for {what}. The pod starts when enough is released, or an admin adds GPUs."
             ),
         };
         match self.unhealthy() {

@@ -40,21 +40,21 @@ fn an_unknown_profile_lists_what_is_offered_and_the_closest() {
 
 #[test]
 fn mig_that_is_off_is_told_apart_from_mig_that_is_not_there() {
-    assert_snapshot!(explain(&[plain_gpus(2, A100), plain_gpus(1, T4)], &[slice("1g.10gb")]), @r#"MigDisabled (never): claim "slice": no GPU is in MIG mode. It is off on NVIDIA A100 80GB PCIe (2 GPUs on 1 node). Turn it on with `nvidia-smi -i INDEX -mig 1`, or ask for a whole GPU."#);
+    assert_snapshot!(explain(&[plain_gpus(2, A100), plain_gpus(1, T4)], &[slice("1g.10gb")]), @r#"MigDisabled (never): claim "slice": no GPU is in MIG mode. It is off on NVIDIA A100 80GB PCIe (2 GPUs on 1 node). Ask for a whole GPU, or have an admin turn it on with `nvidia-smi -i INDEX -mig 1`."#);
     assert_snapshot!(explain(&[plain_gpus(4, T4)], &[slice("1g.10gb")]), @r#"NoMigCapableGpu (never): claim "slice": no GPU supports MIG: Tesla T4 (4 GPUs on 1 node). Ask for a whole GPU with GpuClaimParameters instead."#);
-    assert_snapshot!(explain(&[], &[slice("1g.10gb")]), @r#"NoGpus (never): claim "slice": no node that the pod can run on has GPUs. Check the agents with `kubectl get nas -A`."#);
+    assert_snapshot!(explain(&[], &[slice("1g.10gb")]), @r#"NoGpus (never): claim "slice": no node that the pod can run on has GPUs. Have an admin run `kubectl gpu doctor`."#);
 }
 
 #[test]
 fn f4_a_whole_gpu_claim_is_told_that_the_gpus_are_in_mig_mode() {
-    assert_snapshot!(explain(&carrying(&[("2g.20gb", 0)]), &[whole(1, None)]), @r#"GpusInMigMode (never): claim "gpu": the GPUs that could serve it are in MIG mode: NVIDIA A100 80GB PCIe (1 GPU on 1 node). Ask for a slice with MigDeviceClaimParameters, turn MIG off on a GPU, or select migEnabled: true to hold one as the parent of slices."#);
+    assert_snapshot!(explain(&carrying(&[("2g.20gb", 0)]), &[whole(1, None)]), @r#"GpusInMigMode (never): claim "gpu": the GPUs that could serve it are in MIG mode: NVIDIA A100 80GB PCIe (1 GPU on 1 node). Ask for a slice with MigDeviceClaimParameters, have an admin turn MIG off on a GPU, or select migEnabled: true to hold one as the parent of slices."#);
 }
 
 #[test]
 fn a_parent_that_cannot_be_cut_is_named_as_the_cause() {
     let nodes = [plain_gpus(1, A100), mig_gpus(1, A100)];
     assert_snapshot!(explain(&nodes, &[whole(1, None), child("1g.10gb", Parent::Request(0))]), @r#"ParentNotInMigMode (never): claim "slice": no GPU of its parent claim is in MIG mode. Give the claim that gpuClaimName names a selector with migEnabled: true."#);
-    assert_snapshot!(explain(&nodes, &[child("1g.10gb", Parent::Allocated("uid".into()))]), @r#"ParentElsewhere (never): claim "slice": the GPUs of its parent claim are on no node that the pod can run on. Check that node and its agent, or delete the parent claim so that it is allocated anew."#);
+    assert_snapshot!(explain(&nodes, &[child("1g.10gb", Parent::Allocated("uid".into()))]), @r#"ParentElsewhere (never): claim "slice": the GPUs of its parent claim are on no node that the pod can run on. Have an admin check that node, or delete the parent claim so that it is allocated anew."#);
     assert_snapshot!(explain(&nodes, &[child("1g.10gb", Parent::Request(0))]), @r#"InvalidParent (never): claim "slice": gpuClaimName does not name a claim for whole GPUs; name a claim of this pod that has GpuClaimParameters."#);
 }
 
@@ -77,10 +77,10 @@ fn more_gpus_than_any_node_has_will_never_fit() {
 #[test]
 fn full_fragmented_limited_and_held_by_old_instances_are_told_apart() {
     let seven = [0, 1, 2, 3, 4, 5, 6].map(|start| ("1g.10gb", start));
-    assert_snapshot!(explain(&carrying(&seven), &[slice("1g.10gb")]), @r#"Full (wait): claim "slice": no GPU has room for 1g.10gb. The pod starts when enough is released; or add GPUs."#);
+    assert_snapshot!(explain(&carrying(&seven), &[slice("1g.10gb")]), @r#"Full (wait): claim "slice": no GPU has room for 1g.10gb. The pod starts when enough is released, or an admin adds GPUs."#);
     assert_snapshot!(explain(&carrying(&seven[..1]), &[slice("4g.40gb")]), @r#"Fragmented (wait): claim "slice": a GPU has enough free slices for 4g.40gb, but not at a position that the profile allows. The pod starts when a slice in the way is released; or ask for a smaller profile."#);
     assert_snapshot!(explain(&carrying(&[("1g.10gb+me", 0)]), &[slice("1g.10gb+me")]), @r#"InstanceLimit (wait): claim "slice": every GPU with free slices for 1g.10gb+me has reached the profile's instance limit or lacks the engines. The pod starts when such an instance is released; or ask for another profile."#);
-    assert_snapshot!(explain(&carrying(&seven[..1]), &[parent(1)]), @r#"Full (wait): claim "gpu": there is no room for a whole GPU. The pod starts when enough are released; or add GPUs."#);
+    assert_snapshot!(explain(&carrying(&seven[..1]), &[parent(1)]), @r#"Full (wait): claim "gpu": there is no room for a whole GPU. The pod starts when enough are released, or an admin adds GPUs."#);
     let mut nodes = carrying(&[]);
     nodes[0][0].offer("7g.80gb", at(0, 8), false);
     assert_snapshot!(explain(&nodes, &[slice("1g.10gb")]), @r#"ExistingInstances (wait): claim "slice": the slices that 1g.10gb needs are held by idle MIG instances of a layout, or made outside gpu-dra. Ask for one of their profiles, or change the layout. Without a layout, destroy them, or run the agent with --existing-mig reclaim."#);
@@ -98,9 +98,9 @@ fn claims_that_fit_only_one_by_one_say_whether_they_ever_could_together() {
 fn an_unhealthy_gpu_is_named_with_its_fault() {
     let mut nodes = [plain_gpus(2, T4)];
     nodes[0][1].withdraw("XID 48");
-    assert_snapshot!(explain(&nodes, &[whole(2, None)]), @r#"GpuUnhealthy (wait): claim "gpu": it needs a GPU that is out of service: GPU-1 (XID 48). The pod starts when one is healthy again; `kubectl describe nas` has the details."#);
+    assert_snapshot!(explain(&nodes, &[whole(2, None)]), @r#"GpuUnhealthy (wait): claim "gpu": it needs a GPU that is out of service: GPU-1 (XID 48). The pod starts when one is healthy again; an admin finds the details with `kubectl describe nas`."#);
     nodes[0][0].dedicate("other");
-    assert_snapshot!(explain(&nodes, &[whole(1, None)]), @r#"Full (wait): claim "gpu": there is no room for a whole GPU. The pod starts when enough are released; or add GPUs. Out of service: GPU-1 (XID 48)."#);
+    assert_snapshot!(explain(&nodes, &[whole(1, None)]), @r#"Full (wait): claim "gpu": there is no room for a whole GPU. The pod starts when enough are released, or an admin adds GPUs. Out of service: GPU-1 (XID 48)."#);
 }
 
 #[test]

@@ -65,7 +65,7 @@ impl Engine {
     }
 
     /// Whether a class is on its way, and nothing has gone wrong with that yet.
-    pub(super) fn is_making_classes(&self) -> bool {
+    pub(in crate::engine) fn is_making_classes(&self) -> bool {
         self.calls.first_tries().any(|target| matches!(target, Target::Class(_)))
     }
 

@@ -25,7 +25,7 @@ fn cpu(amount: &str) -> Value {
 }
 
 fn has_room(hosts: &Hosts, spec: Value) -> bool {
-    hosts.has_room("n1", &Key::new("ml", "new"), &pod(spec), |_| false)
+    hosts.shortfall("n1", (&Key::new("ml", "new"), &pod(spec)), |_| false).is_none()
 }
 
 #[test]
@@ -68,7 +68,8 @@ fn init_containers_sidecars_and_overhead_count_as_in_the_scheduler() {
 fn a_resource_that_the_node_lacks_passes_only_on_the_schedulers_word() {
     let pod =
         pod(json!({"containers": [{"resources": {"requests": {"example.com/dongle": "1"}}}]}));
-    let fits = |vouched| hosts(json!({})).has_room("n1", &Key::default(), &pod, |_| vouched);
+    let fits =
+        |vouched| hosts(json!({})).shortfall("n1", (&Key::default(), &pod), |_| vouched).is_none();
     assert!(fits(true) && !fits(false));
 }
 

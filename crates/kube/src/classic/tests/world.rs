@@ -360,6 +360,7 @@ pub fn typed(kind: Kind, value: &Value) -> Object {
         Kind::Node => from_value(value).map(Object::Node),
         Kind::NodeState => from_value(value).map(Object::NodeState),
         Kind::Pod => from_value(value).map(Object::Pod),
+        Kind::ServerVersion => from_value(value).map(Object::ServerVersion),
         Kind::TaintRule => from_value(value).map(Object::TaintRule),
     }
     .unwrap()

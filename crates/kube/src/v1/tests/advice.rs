@@ -80,7 +80,9 @@ fn what_is_rehearsed_counts_as_taken() {
         .into_iter()
         .map(|(it, cause)| (it.key().clone(), cause.reason.name()))
         .collect();
-    assert_eq!(pending, [(key("c"), "Full")]);
+    let expected =
+        [("a", "Negotiating"), ("b", "Negotiating"), ("c", "Full"), ("sharer", "Negotiating")];
+    assert_eq!(pending, expected.map(|(pod, reason)| (key(pod), reason)));
 }
 
 #[test]

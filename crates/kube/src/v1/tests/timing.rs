@@ -22,6 +22,7 @@ fn nothing_is_said_before_the_scheduler_has_turned_the_pod_down() {
     assert_eq!(world.allocator.engine().stats().pending, [("Full", 1)].into());
     assert_eq!(world.allocator.engine().stats().capacity.used_gpus, 1);
 
+    world.delete(Kind::Pod, "gpu-0");
     world.delete(Kind::Claim, "gpu-0");
     world.allocate("p", &["gpu-0"]);
     world.wait(100.0);
@@ -80,7 +81,6 @@ fn what_is_another_drivers_or_a_device_plugins_is_left_alone() {
     world.put(Kind::Class, "nic", json!({"spec": {"selectors": theirs}}));
     world.put(Kind::Node, "old", json!({"status": {"allocatable": {"nvidia.com/gpu": "8"}}}));
     world.waiting_pod("nic", exactly(&[from("nic", &[])]));
-    world.waiting_pod("typo", exactly(&[from("nics", &[])]));
     world.waiting_pod("either", first_available(&[from(GPU, &[]), from("nic", &[])]));
     world.plain_pod("fpga", "example.com/fpga", 1);
     world.plain_pod("none", "nvidia.com/mig-9g.90gb", 0);
@@ -143,6 +143,7 @@ fn a_pod_that_waits_for_nothing_of_ours_any_more_is_not_counted() {
     world.wait(2.0);
     assert_eq!(world.allocator.engine().stats().pending, [("GpusInMigMode", 2)].into());
     world.delete(Kind::Claim, "p");
+    world.put(Kind::Node, "n1", json!({"status": {"allocatable": {"nvidia.com/gpu": "1"}}}));
     world.bind("served");
     world.wait(0.0);
     assert_eq!(world.allocator.engine().stats().pending, [].into());
@@ -158,8 +159,20 @@ fn a_pod_that_fits_and_is_passed_over_hears_of_the_schedulers_known_faults() {
     let two = exactly(&[slice("1g.10gb"), slice("1g.10gb")]);
     world.waiting_pod("loose", two.clone());
     world.waiting_pod("tied", on_one_gpu(two));
+    for pod in ["early", "late"] {
+        world.turn_down_saying(
+            pod,
+            "0/1 nodes are available: 1 Insufficient nvidia.com/mig-1g.10gb.",
+        );
+    }
+    for pod in ["loose", "tied"] {
+        world.turn_down_saying(pod, "0/1 nodes are available: 1 cannot allocate all claims.");
+    }
     assert!(!world.calls_in(19.0).iter().any(|call| call.starts_with("warn")));
-    assert_eq!(world.calls_in(600.0), ["warn tied", "warn early"]);
+    assert_eq!(world.calls_in(600.0).len(), 4);
+    for pod in ["late", "loose"] {
+        assert!(world.told(pod)[0].contains("it lacks no GPU. The scheduler says: 0/1 nodes"));
+    }
     assert!(world.told("early")[0].contains("its DeviceClass came after the pod"));
     assert!(world.told("tied")[0].contains(".parentUUID == 'n1-0'"));
 }

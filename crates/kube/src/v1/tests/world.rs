@@ -174,8 +174,11 @@ impl World {
     }
 
     pub fn turn_down(&mut self, pod: &str) {
-        let condition =
-            json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
+        self.turn_down_saying(pod, "");
+    }
+
+    pub fn turn_down_saying(&mut self, pod: &str, message: &str) {
+        let condition = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message});
         self.put(Kind::Pod, pod, json!({"status": {"conditions": [condition]}}));
     }
 
