@@ -50,9 +50,7 @@ impl Options {
         let choice =
             KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
         Ok(match &self.kubeconfig {
-            Some(path) => {
-                Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &choice).await?
-            }
+            Some(path) => Config::from_custom_kubeconfig(kubeconfig(path)?, &choice).await?,
             // A broken kubeconfig must not fall back on the cluster that this happens to run in.
             None if choice.context.is_some() || std::env::var_os("KUBECONFIG").is_some() => {
                 Config::from_kubeconfig(&choice).await?
@@ -60,6 +58,12 @@ impl Options {
             None => Config::infer().await?,
         })
     }
+}
+
+fn kubeconfig(path: &std::path::Path) -> Result<Kubeconfig> {
+    let text = crate::files::text_of(path).with_context(|| format!("cannot read {path:?}"))?;
+    // Only this way resolves the paths in it, and a pipe cannot be read twice.
+    Ok(if path.is_file() { Kubeconfig::read_from(path)? } else { Kubeconfig::from_yaml(&text)? })
 }
 
 fn is_dns_label(name: &str) -> bool {

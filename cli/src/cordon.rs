@@ -1,11 +1,9 @@
-//! `kubectl gpu cordon` and `uncordon`. They annotate the Node, which outlives its NodeAllocationState.
+//! `kubectl gpu cordon`, `uncordon` and `recheck`. They annotate the Node, which outlives its NodeAllocationState.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail};
-use gpu_dra_crds::names::{
-    CORDONED_ANNOTATION, CORDONED_REASON, RECHECK_ANNOTATION_PREFIX, cordoned_uuids,
-};
+use gpu_dra_crds::names::{CORDONED_ANNOTATION, RECHECK_ANNOTATION_PREFIX, cordoned_uuids};
 use gpu_dra_v1::names::gpu_of;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Patch, PatchParams};
@@ -31,7 +29,14 @@ pub struct Options {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Action {
     Cordon,
-    Uncordon,
+    Uncordon { keeps_fault: bool },
+    Recheck,
+}
+
+impl Action {
+    fn rechecks(self) -> bool {
+        matches!(self, Self::Recheck | Self::Uncordon { keeps_fault: false })
+    }
 }
 
 pub async fn run(
@@ -55,13 +60,15 @@ pub async fn run(
             .iter()
             .map(|word| choose(word, &gpus, &before))
             .collect::<Result<BTreeSet<_>>>()?;
-        let after = if action == Action::Cordon { &before | &chosen } else { &before - &chosen };
+        let after = match action {
+            Action::Cordon => &before | &chosen,
+            Action::Uncordon { .. } => &before - &chosen,
+            Action::Recheck => before.clone(),
+        };
 
         let listed = (!after.is_empty()).then(|| Vec::from_iter(after).join(","));
         let mut annotations = json!({CORDONED_ANNOTATION: listed});
-        for gpu in
-            gpus.iter().filter(|gpu| action == Action::Uncordon && chosen.contains(&*gpu.uuid))
-        {
+        for gpu in gpus.iter().filter(|gpu| action.rechecks() && chosen.contains(&*gpu.uuid)) {
             annotations[format!("{RECHECK_ANNOTATION_PREFIX}{}", gpu.uuid)] =
                 jiff::Timestamp::now().to_string().into();
         }
@@ -120,28 +127,31 @@ fn label(gpu: Option<&Gpu>, uuid: &str) -> String {
 }
 
 fn outcome(action: Action, was_cordoned: bool, gpu: Option<&Gpu>) -> String {
-    if action == Action::Uncordon {
-        let fault =
-            gpu.and_then(|gpu| gpu.unavailable.as_ref()).filter(|it| it.reason != CORDONED_REASON);
-        return match fault {
-            Some(fault) => format!(
-                "uncordoned; its agent will check whether the fault is gone: {}",
-                fault.message
-            ),
-            None if was_cordoned => "uncordoned".into(),
-            None => "was not cordoned".into(),
-        };
-    }
+    let cordon = match (action, was_cordoned) {
+        (Action::Cordon, false) => "cordoned",
+        (Action::Cordon, true) => "was already cordoned",
+        (Action::Uncordon { .. }, false) => "was not cordoned",
+        (Action::Uncordon { .. }, true) => "uncordoned",
+        (Action::Recheck, false) => "is not cordoned",
+        (Action::Recheck, true) => "stays cordoned",
+    };
+    let fault = match gpu.and_then(|gpu| gpu.unavailable.as_ref()).filter(|it| it.is_fault()) {
+        Some(fault) if action.rechecks() => {
+            format!("; its agent will check whether the fault is gone: {}", fault.message)
+        }
+        Some(fault) => format!("; its fault stays: {}", fault.message),
+        None if action == Action::Recheck => ", and has no fault".into(),
+        None => String::new(),
+    };
     let claims = gpu
         .iter()
         .flat_map(|gpu| gpu.slices.iter().flat_map(|slice| &slice.claim).chain(&gpu.claim));
     let staying: Vec<_> =
         claims.map(|claim| format!("{}/{}", claim.namespace, claim.name)).collect();
-    let state = if was_cordoned { "was already cordoned" } else { "cordoned" };
-    if staying.is_empty() {
-        state.into()
+    if staying.is_empty() || action != Action::Cordon {
+        format!("{cordon}{fault}")
     } else {
-        format!("{state}; these claims stay on it: {}", some_of(&staying))
+        format!("{cordon}; these claims stay on it: {}{fault}", some_of(&staying))
     }
 }
 

@@ -1,10 +1,11 @@
 //! `kubectl gpu layout`.
 
+mod free;
 #[cfg(test)]
 mod tests;
 mod verdict;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use gpu_dra_crds::NodeAllocationState;
@@ -12,7 +13,7 @@ use gpu_dra_layout::Layouts;
 use kube::{Client, ResourceExt};
 
 use crate::connect::{node_states, unknown_node};
-use crate::files::{bytes_of, decode};
+use crate::files::text_of;
 use crate::{Answer, output};
 use verdict::Verdicts;
 
@@ -20,7 +21,7 @@ use verdict::Verdicts;
 pub enum Command {
     /// Say what each node's agent would do with a config, and draw the result. Nothing is changed
     Check {
-        /// A mig-parted config, or a ConfigMap that holds one; - is standard input
+        /// A mig-parted config, or a manifest with ConfigMaps that hold some; - is standard input
         file: PathBuf,
         /// The config to check [default: every one in the file]
         config: Option<String>,
@@ -37,15 +38,18 @@ pub enum Command {
         #[arg(long, default_value = "current")]
         name: String,
     },
+    /// Destroy the instances that a layout has left on a node, each as soon as it is idle
+    Free { node: String },
 }
 
 /// A fault in the file is reported even where no cluster can be reached.
 pub async fn run(client: impl Future<Output = Result<Client>>, command: Command) -> Result<Answer> {
     match command {
         Command::Check { file, config, nodes, output } => {
-            let layouts = read(&file).with_context(|| format!("cannot read {file:?}"))?;
+            let found = text_of(&file).and_then(|text| Ok(Layouts::find_all(&text)?));
+            let found = found.with_context(|| format!("cannot read {file:?}"))?;
             let states = chosen(&client.await?, &nodes).await?;
-            let verdicts = Verdicts::of(&layouts, config.as_deref(), &states);
+            let verdicts = Verdicts::of(&found, config.as_deref(), &states);
             output.print(&verdicts, |style| verdicts.text(style))?;
             Ok(verdicts.all_accept().into())
         }
@@ -58,11 +62,12 @@ pub async fn run(client: impl Future<Output = Result<Client>>, command: Command)
             output::print(&gpu_dra_layout::export(status, &name))?;
             Ok(Answer::Yes)
         }
+        Command::Free { node } => {
+            let client = client.await?;
+            let states = chosen(&client, std::slice::from_ref(&node)).await?;
+            free::run(client, &node, &states).await.map(|()| Answer::Yes)
+        }
     }
-}
-
-fn read(file: &Path) -> Result<Layouts> {
-    Ok(Layouts::parse(decode(&bytes_of(file)?))?)
 }
 
 /// These nodes, or else all. There is at least one.

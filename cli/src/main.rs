@@ -46,7 +46,7 @@ enum Command {
     Why(why::Options),
     /// Say whether manifests would fit, and where. Nothing is changed
     Fit(fit::Options),
-    /// Print classic manifests as resource.k8s.io/v1 ones. No cluster is needed
+    /// Print manifests of any older DRA version as resource.k8s.io/v1 ones. No cluster is needed
     ///
     /// What has no equivalent is named on standard error and in comments.
     Convert(files::Options),
@@ -57,8 +57,16 @@ enum Command {
     /// Take GPUs out of allocation. Claims that are on them stay
     Cordon(cordon::Options),
     /// Put GPUs back into allocation, and clear their faults after a repair
-    Uncordon(cordon::Options),
-    /// Check a mig-parted config against the nodes, or export a node's layout
+    Uncordon {
+        #[command(flatten)]
+        gpus: cordon::Options,
+        /// Lift only the cordon
+        #[arg(long)]
+        keep_fault: bool,
+    },
+    /// Clear the faults of GPUs after a repair. A cordon stays
+    Recheck(cordon::Options),
+    /// Check a mig-parted config against the nodes, export a node's layout, or free what one has left
     #[command(subcommand)]
     Layout(layout::Command),
     /// Move a cluster from NVIDIA's classic DRA driver to gpu-dra, or back, under running pods
@@ -102,8 +110,12 @@ async fn run(Cli { connection, command }: Cli) -> Result<Answer> {
         Command::Cordon(options) => {
             cordon::run(client.await?, cordon::Action::Cordon, options).await.map(done)
         }
-        Command::Uncordon(options) => {
-            cordon::run(client.await?, cordon::Action::Uncordon, options).await.map(done)
+        Command::Uncordon { gpus, keep_fault } => {
+            let action = cordon::Action::Uncordon { keeps_fault: keep_fault };
+            cordon::run(client.await?, action, gpus).await.map(done)
+        }
+        Command::Recheck(options) => {
+            cordon::run(client.await?, cordon::Action::Recheck, options).await.map(done)
         }
         Command::Layout(command) => layout::run(client, command).await,
         Command::Takeover(options) => {

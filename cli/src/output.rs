@@ -69,6 +69,7 @@ impl Style {
 
 /// Rows in aligned columns, with every cell made [`plain`].
 pub fn table(rows: &[Vec<String>]) -> String {
+    const MAX_WIDTH: usize = 400;
     let rows: Vec<Vec<_>> =
         rows.iter().map(|row| row.iter().map(|cell| plain(cell)).collect()).collect();
     let width = |column| {
@@ -79,8 +80,9 @@ pub fn table(rows: &[Vec<String>]) -> String {
     };
     let widths: Vec<_> = (0..).map_while(width).collect();
     let line = |row: &Vec<String>| {
-        let cells: Vec<_> =
-            row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        // One endless cell must not lengthen every row.
+        let padded = |(cell, width): (_, &usize)| format!("{cell:0$}", MAX_WIDTH.min(*width));
+        let cells: Vec<_> = row.iter().zip(&widths).map(padded).collect();
         cells.join("   ").trim_end().to_owned() + "\n"
     };
     rows.iter().map(line).collect()

@@ -17,6 +17,7 @@ type Labelled<M> = Family<[(&'static str, String); 1], M>;
 pub struct Metrics {
     pub leader: Gauge,
     gpus: Labelled<Gauge>,
+    withdrawn: Labelled<Gauge>,
     nodes: Labelled<Gauge>,
     slices: Labelled<Gauge>,
     profile_capacity: Labelled<Gauge>,
@@ -36,6 +37,7 @@ impl Metrics {
         let mut gauges = |name, help| add(registry, name, help, Labelled::<Gauge>::default());
         Self {
             gpus: gauges("gpus", "GPUs of ready nodes"),
+            withdrawn: gauges("withdrawn_gpus", "GPUs that are cordoned, and that have a fault"),
             nodes: gauges("nodes", "Nodes with a NodeAllocationState"),
             slices: gauges("slices", "Memory slices of the GPUs in MIG mode"),
             profile_capacity: gauges("profile_capacity", "Instances that would fit on empty GPUs"),
@@ -73,6 +75,8 @@ impl Metrics {
             ("stranded", capacity.stranded_slices),
         ];
         replace(&self.gpus, "state", gpus);
+        let causes = [("cordon", stats.cordoned_gpus), ("fault", stats.faulty_gpus)];
+        replace(&self.withdrawn, "cause", causes);
         replace(&self.slices, "state", slices);
         replace(
             &self.nodes,
@@ -96,8 +100,9 @@ impl Metrics {
     pub fn step_down(&self) {
         self.leader.set(0);
         let profiles = [&self.profile_capacity, &self.profile_used, &self.profile_available];
-        for family in
-            [&self.gpus, &self.nodes, &self.slices, &self.pending].into_iter().chain(profiles)
+        for family in [&self.gpus, &self.withdrawn, &self.nodes, &self.slices, &self.pending]
+            .into_iter()
+            .chain(profiles)
         {
             family.clear();
         }

@@ -45,6 +45,9 @@ pub const CORDONED_REASON: &str = "Cordoned";
 /// On a Node, followed by a GPU's UUID: each new value makes the agent forget that GPU's fault.
 pub const RECHECK_ANNOTATION_PREFIX: &str = "recheck.gpu.resource.nvidia.com/";
 
+/// On a Node: each new value makes the agent destroy what earlier layouts have left.
+pub const FREE_LAYOUT_ANNOTATION: &str = "gpu.resource.nvidia.com/free-layout";
+
 /// On a Node: while it is `true`, the agent lets go of the NVIDIA driver.
 pub const PAUSED_LABEL: &str = "gpu.resource.nvidia.com/paused";
 

@@ -353,6 +353,11 @@ spec:
                         claim:
                           description: The claim that holds it whole, as namespace/name.
                           type: string
+                        cordoned:
+                          description: >-
+                            Whether an admin has cordoned it. If it also has a fault, unavailable tells of
+                            the fault.
+                          type: boolean
                         cudaComputeCapability:
                           description: As major.minor.
                           type: string
@@ -412,8 +417,14 @@ spec:
                                   - placement
                                   type: object
                                 type: array
+                              layout:
+                                description: The config of the layout that it is part of, or was.
+                                type: string
+                              leftOver:
+                                description: "Whether it has outlived that layout: none governs its GPU now."
+                                type: boolean
                               lentAs:
-                                description: "For a Claimed instance that gpu-dra did not make: its state once the claim has ended."
+                                description: "For a Claimed instance that was not cut for its claim: its state once the claim has ended."
                                 type: string
                               message:
                                 description: Why it is in this state.
@@ -439,7 +450,7 @@ spec:
                                 description: The MIG profile.
                                 type: string
                               state:
-                                description: "Claimed: serves a claim. Releasing: made by gpu-dra and about to be destroyed. The others were not made by gpu-dra. Offered: can be claimed as it is. Reclaimable: the same, and is destroyed if its slices are needed. Withheld: cannot be claimed."
+                                description: "Claimed: serves a claim. Releasing: made by gpu-dra and about to be destroyed. The others are a layout's or were not made by gpu-dra. Offered: can be claimed as it is. Reclaimable: the same, and is destroyed if its slices are needed. Withheld: cannot be claimed."
                                 enum:
                                 - Claimed
                                 - Releasing

@@ -13,6 +13,7 @@ mod health;
 mod instances;
 mod journal;
 mod layout;
+mod leftovers;
 mod modes;
 mod needs;
 mod ownership;

@@ -1,11 +1,11 @@
 //! What the agent must remember across a crash: which claims hold which devices, which MIG
-//! instances are its own, and which GPUs have faulted.
+//! instances are its own or a layout's, and which GPUs have faulted.
 
 mod instances;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpu_dra_crds::{Allocation, ClaimInfo, DraApi, Failure};
+use gpu_dra_crds::{Allocation, ClaimInfo, DraApi, Failure, Placement};
 use gpu_dra_layout::Arrangement;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,8 @@ pub struct Checkpoint {
     pub(crate) faults: BTreeMap<String, Fault>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) layout: Option<LayoutChange>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) laid_out: Vec<LaidOut>,
 }
 
 /// A claim's hold on its devices. It lasts until no container can be using them.
@@ -56,6 +58,23 @@ pub(crate) struct LayoutChange {
     pub before: BTreeMap<String, Arrangement>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,
+}
+
+/// An instance that a layout has made or taken in. It may outlive the layout.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct LaidOut {
+    #[serde(rename = "parentUUID")]
+    pub gpu: String,
+    pub placement: Placement,
+    pub profile: String,
+    pub id: u32,
+    /// Of its compute instances. Another shows that someone else has cut it anew.
+    pub uuids: Vec<String>,
+    pub config: String,
+    /// The Node's request to free such instances, as it stood while a layout governed the GPU.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub free_request: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -109,7 +128,10 @@ impl Checkpoint {
 
     /// An empty checkpoint says as much as none.
     pub fn is_empty(&self) -> bool {
-        !self.has_devices() && self.faults.is_empty() && self.layout.is_none()
+        !self.has_devices()
+            && self.faults.is_empty()
+            && self.layout.is_none()
+            && self.laid_out.is_empty()
     }
 
     /// Whether it records any claim or instance.
@@ -134,6 +156,7 @@ impl Checkpoint {
                 instances: BTreeSet::new(),
                 faults: BTreeMap::new(),
                 layout: None,
+                laid_out: Vec::new(),
             },
         }
     }

@@ -28,6 +28,7 @@ pub enum NodeReason {
     Reconfiguring,
     Cordoned,
     // A layout is not applied.
+    LayoutsOff,
     NoConfigMap,
     InvalidConfig,
     Pending,

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpu_dra_crds::names::{
-    CORDONED_ANNOTATION, MIG_MODE_LABEL, ON_DEMAND, PAUSED_LABEL, RECHECK_ANNOTATION_PREFIX,
-    cordoned_uuids,
+    CORDONED_ANNOTATION, FREE_LAYOUT_ANNOTATION, MIG_MODE_LABEL, ON_DEMAND, PAUSED_LABEL,
+    RECHECK_ANNOTATION_PREFIX, cordoned_uuids,
 };
 use gpu_dra_layout::{CONFIG_LABEL, STATE_LABEL};
 use k8s_openapi::api::core::v1::Node;
@@ -27,6 +27,8 @@ pub struct NodeSettings {
     /// The name of the layout's config, and the state that the Node shows for it.
     pub layout: Option<String>,
     pub layout_state: Option<String>,
+    /// Each new value asks to destroy what earlier layouts have left.
+    pub free_layout: String,
 }
 
 impl NodeSettings {
@@ -49,6 +51,11 @@ impl NodeSettings {
             switches_on_demand: label(MIG_MODE_LABEL).is_some_and(|it| it == ON_DEMAND),
             layout: label(CONFIG_LABEL).filter(|name| !name.is_empty()).cloned(),
             layout_state: label(STATE_LABEL).cloned(),
+            free_layout: node
+                .annotations()
+                .get(FREE_LAYOUT_ANNOTATION)
+                .cloned()
+                .unwrap_or_default(),
             advertised: advertised.map(|(name, _)| name.clone()).collect(),
         }
     }

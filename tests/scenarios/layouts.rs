@@ -1,5 +1,6 @@
 //! Layouts and MIG mode on demand, with real agents.
 
+mod admin;
 mod changes;
 mod faults;
 mod on_demand;
@@ -11,7 +12,7 @@ use gpu_dra_e2e::{build, prelude::*};
 use nvml_sim::{Calls, Machine};
 
 pub fn scenarios() -> Vec<Scenario> {
-    [changes::scenarios(), faults::scenarios(), on_demand::scenarios()].concat()
+    [admin::scenarios(), changes::scenarios(), faults::scenarios(), on_demand::scenarios()].concat()
 }
 
 const CONFIG_MAP: &str = "gpu-dra-layouts";

@@ -43,6 +43,7 @@ pub const NAMES: &[&str] = &[
     "install::the_uninstall_check_names_all_that_needs_the_driver_and_nothing_else@1.30",
     "layouts::a_gpu_is_switched_both_ways_before_its_pod_is_bound_and_does_not_flap@1.30",
     "layouts::f18_a_mode_that_needs_a_reset_is_reported_and_not_tried_again@1.30",
+    "layouts::f41_a_cordon_and_a_fault_are_shown_and_cleared_apart@1.30",
     "layouts::f2_a_layout_is_applied_or_refused_or_waits_for_the_pod_in_its_way@1.30",
     "plugin::a_cordoned_gpu_takes_no_claims_and_uncordon_clears_a_fault@1.30",
     "plugin::fit_foretells_the_controller_and_changes_nothing@1.30",
@@ -62,6 +63,7 @@ pub const NAMES: &[&str] = &[
     "v1::controller::the_controller_stops_and_resumes_with_its_api@1.30",
     // On the control plane of 1.34.
     "harness::the_scheduler_allocates_from_a_slice_and_serves_a_plain_request@1.34",
+    "layouts::f42_what_a_layout_has_left_is_known_and_one_command_frees_it@1.34",
     "layouts::on_v1_a_layout_waits_for_the_pod_in_its_way_and_is_then_published@1.34",
     "released::every_json_field_and_metric_is_still_printed@1.34",
     "v1::controller::allocations_show_in_the_ledger_the_metrics_and_the_uninstall_check@1.34",

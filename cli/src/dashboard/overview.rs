@@ -133,7 +133,8 @@ impl From<report::Node> for Node {
         });
         let gpus = node.gpus.iter().filter_map(|gpu| match (&gpu.unavailable, gpu.index) {
             (Some(it), Some(index)) => {
-                Some(format!("GPU {index}: {}", cause(&it.reason, &it.message)))
+                let also = if gpu.is_also_cordoned() { " (also cordoned)" } else { "" };
+                Some(format!("GPU {index}{also}: {}", cause(&it.reason, &it.message)))
             }
             (_, None) if node.ready => Some(format!("{} has claims.", title(gpu))),
             _ => None,

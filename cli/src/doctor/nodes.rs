@@ -74,19 +74,23 @@ pub fn driver(facts: &Facts) -> Findings<'_> {
             };
             problems.push(verdict.because(format!("{node}: {}: {}", it.reason, it.message)));
         }
-        for (index, fault) in
-            state.status.gpus().filter_map(|gpu| Some((gpu.index, gpu.unavailable.as_ref()?)))
-        {
-            let uncordon = format!("kubectl gpu uncordon {node} {index}");
-            problems.push(if fault.reason == CORDONED_REASON {
-                Verdict::Warning
-                    .because(format!("GPU {index} of {node} is cordoned"))
-                    .remedy(uncordon)
-            } else {
-                Verdict::Failed
-                    .because(format!("GPU {index} of {node}: {}", fault.message))
-                    .remedy(format!("after its repair, {uncordon}"))
-            });
+        for gpu in state.status.gpus() {
+            let index = gpu.index;
+            if let Some(fault) = gpu.unavailable.as_ref().filter(|it| it.reason != CORDONED_REASON)
+            {
+                let faulty =
+                    Verdict::Failed.because(format!("GPU {index} of {node}: {}", fault.message));
+                problems.push(
+                    faulty.remedy(format!("after its repair, kubectl gpu recheck {node} {index}")),
+                );
+            }
+            if gpu.is_cordoned() {
+                let cordoned =
+                    Verdict::Warning.because(format!("GPU {index} of {node} is cordoned"));
+                let only = if gpu.fault().is_some() { " --keep-fault" } else { "" };
+                problems
+                    .push(cordoned.remedy(format!("kubectl gpu uncordon {node} {index}{only}")));
+            }
         }
     }
     let gpus = || states.iter().flat_map(|state| state.status.gpus());

@@ -141,7 +141,7 @@ const FAULTS: &[Case] = &[
         |it| state(it).status.conditions = parse(json!([{"type": "Ready", "status": "False", "message": "modprobe nvidia"}])),
         Verdict::Failed, "driver", "modprobe nvidia",
     ),
-    (|it| gpu(it).unavailable = fault("Xid"), Verdict::Failed, "driver", "XID 48 -> after its repair, kubectl gpu uncordon n1 0"),
+    (|it| gpu(it).unavailable = fault("Xid"), Verdict::Failed, "driver", "XID 48 -> after its repair, kubectl gpu recheck n1 0"),
     (|it| gpu(it).unavailable = fault("Cordoned"), Verdict::Warning, "driver", "is cordoned"),
     (|it| gpu(it).instances.clear(), Verdict::Warning, "ledgers", "claim ml/serve do not exist on n1 yet"),
     (|it| gpu(it).uuid = "GPU-b".into(), Verdict::Failed, "ledgers", "holds GPU-a, which n1 does not have"),

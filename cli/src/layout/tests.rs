@@ -2,7 +2,7 @@ use gpu_dra_crds::NodeAllocationState;
 use gpu_dra_layout::Layouts;
 use serde_json::json;
 
-use super::Verdicts;
+use super::{Verdicts, free};
 use crate::output::Style;
 
 const NODE: &str = r#"
@@ -37,7 +37,7 @@ mig-configs:
 fn check(config: Option<&str>, nodes: &[&str]) -> Verdicts {
     let state = |name: &&str| serde_saphyr::from_str(&NODE.replace("n1", name)).unwrap();
     let states: Vec<NodeAllocationState> = nodes.iter().map(state).collect();
-    Verdicts::of(&Layouts::parse(FILE).unwrap(), config, &states)
+    Verdicts::of(&Layouts::find_all(FILE).unwrap(), config, &states)
 }
 
 #[test]
@@ -86,4 +86,81 @@ fn the_data_form_has_a_version_and_fixed_words() {
     });
     assert_eq!(json!(check(Some("same"), &["n1"])), json!({"version": 1, "verdicts": [verdict]}));
     assert_eq!(json!(check(Some("other"), &["n1"]))["verdicts"][0]["reason"], "NoSuchConfig");
+}
+
+fn node(from: &str, to: &str) -> [NodeAllocationState; 1] {
+    assert!(NODE.contains(from), "{from}");
+    [serde_saphyr::from_str(&NODE.replace(from, to)).unwrap()]
+}
+
+#[test]
+fn f41_a_cordoned_gpu_that_would_change_is_pointed_out() {
+    let found = Layouts::find_all(FILE).unwrap();
+    for marks in [
+        "cordoned: true, unavailable: {reason: Cordoned}",
+        "cordoned: true, unavailable: {reason: Xid, message: XID 48}",
+        "unavailable: {reason: Cordoned}",
+    ] {
+        let states = node("uuid: GPU-b,", &format!("uuid: GPU-b, {marks},"));
+        let verdict =
+            |config| json!(Verdicts::of(&found, Some(config), &states))["verdicts"][0].take();
+        let says =
+            |config| verdict(config)["message"].as_str().unwrap().contains("GPU 1 is cordoned");
+
+        assert_eq!(["half", "same", "whole"].map(says), [true, false, false], "{marks}");
+        let gpus = &verdict("half")["gpus"];
+        assert_eq!((gpus[0].get("cordoned"), &gpus[1]["cordoned"]), (None, &json!(true)));
+    }
+}
+
+#[test]
+fn f42_only_what_no_layout_needs_any_more_is_freed() {
+    let outcome = |marks: &str, is_labelled| {
+        let states = node("uuid: MIG-x", &format!("uuid: MIG-x, {marks}"));
+        free::outcome("n1", is_labelled, &states).map_err(|error| error.to_string())
+    };
+    let freed = "the agent of n1 will destroy 1 instance of a layout; these claims keep theirs until they end: ml/serve";
+
+    assert_eq!(outcome("", false), Ok(None));
+    assert_eq!(outcome("layout: half", false), Ok(Some(freed.into())));
+    assert_eq!(outcome("layout: half, leftOver: true", true), Ok(Some(freed.into())));
+    assert!(
+        outcome("layout: half", true).unwrap_err().contains("label node n1 nvidia.com/mig.config-")
+    );
+}
+
+#[test]
+fn f45_layouts_from_several_config_maps_are_told_apart() {
+    let map = |name: &str, config: &str| {
+        let text = format!(
+            "version: v1\nmig-configs: {{{config}: [{{devices: [1], mig-enabled: false}}]}}"
+        );
+        json!({"kind": "ConfigMap", "metadata": {"name": name}, "data": {"config.yaml": text}})
+    };
+    let found =
+        Layouts::find_all(&json!([map("a", "x"), map("b", "x"), map("c", "y")]).to_string())
+            .unwrap();
+    let check = |config| Verdicts::of(&found, config, &node("n1", "n1"));
+
+    let expected = r#"n1   ConfigMap "a": config "x" is already applied
+n1   ConfigMap "b": config "x" is already applied
+"#;
+    assert_eq!(check(Some("x")).text(Style::default()), expected);
+    assert_eq!(json!(check(None))["verdicts"][2]["source"], "ConfigMap \"c\"");
+    assert!(check(Some("y")).all_accept() && !check(Some("z")).all_accept());
+}
+
+#[test]
+fn f51_what_is_said_of_15_000_configs_is_in_proportion_to_them() {
+    let configs =
+        (0..15_000).map(|it| format!("  c{it}: [{{devices: [1], mig-enabled: false}}]\n"));
+    let long = format!("  ? {}\n  : [{{devices: [1], mig-enabled: false}}]\n", "x".repeat(70_000));
+    let file = format!("version: v1\nmig-configs:\n{long}{}", String::from_iter(configs));
+    let found = Layouts::find_all(&file).unwrap();
+    let text = |config| Verdicts::of(&found, config, &node("n1", "n1")).text(Style::default());
+
+    let all = text(None);
+    assert_eq!(all.lines().count(), 15_001);
+    assert!(all.len() < 2 * file.len(), "{}", all.len());
+    assert!(text(Some("other")).ends_with(" and 14937 more\n"));
 }

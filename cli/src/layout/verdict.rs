@@ -1,7 +1,9 @@
 //! What each node would make of each config. The JSON form is public.
 
+use std::collections::BTreeMap;
+
 use gpu_dra_crds::NodeAllocationState;
-use gpu_dra_layout::{GpuPlan, Layouts, Node, NodePlan, Slot, Step};
+use gpu_dra_layout::{Found, GpuPlan, Layouts, Node, NodePlan, Slot, Step};
 use kube::ResourceExt;
 use serde::Serialize;
 
@@ -17,6 +19,9 @@ pub struct Verdicts {
 
 #[derive(Serialize)]
 struct Verdict {
+    /// Where the config is, if the file has layouts in several places.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    source: Option<String>,
     config: String,
     node: String,
     outcome: Outcome,
@@ -43,6 +48,8 @@ enum Outcome {
 struct Gpu {
     index: u32,
     uuid: String,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    cordoned: bool,
     mig_enabled: bool,
     instances: Vec<Slot>,
     steps: Vec<String>,
@@ -50,12 +57,24 @@ struct Gpu {
 }
 
 impl Verdicts {
-    pub fn of(layouts: &Layouts, config: Option<&str>, states: &[NodeAllocationState]) -> Self {
-        let configs: Vec<_> = config.map_or_else(|| layouts.names().collect(), |it| vec![it]);
+    pub fn of(found: &[Found], config: Option<&str>, states: &[NodeAllocationState]) -> Self {
+        let mut configs: Vec<_> = match config {
+            Some(config) => found.iter().map(|it| (it, config)).collect(),
+            None => {
+                found.iter().flat_map(|it| it.layouts.names().map(move |name| (it, name))).collect()
+            }
+        };
+        let exists = |(it, config): &(&Found, &str)| it.layouts.has(config);
+        if configs.iter().any(exists) {
+            configs.retain(exists);
+        }
         let is_drawn = configs.len() == 1;
         let pairs =
             configs.iter().flat_map(|config| states.iter().map(move |state| (config, state)));
-        let verdicts = pairs.map(|(config, state)| Verdict::of(layouts, config, state, is_drawn));
+        let verdicts = pairs.map(|((it, config), state)| Verdict {
+            source: (found.len() > 1).then(|| it.source.clone()),
+            ..Verdict::of(&it.layouts, config, state, is_drawn)
+        });
         Self { version: 1, verdicts: verdicts.collect() }
     }
 
@@ -67,17 +86,18 @@ impl Verdicts {
     pub fn text(&self, style: Style) -> String {
         let mut parts = Vec::new();
         let mut groups: Vec<(&Verdict, Vec<String>)> = Vec::new();
+        let mut positions = BTreeMap::new();
         for verdict in &self.verdicts {
-            let is_alike = |other: &Verdict| {
-                (&other.config, &other.message) == (&verdict.config, &verdict.message)
-            };
             if let Some(node) = &verdict.afterwards {
                 parts.push(verdict.drawn(node, style));
-            } else if let Some((_, nodes)) = groups.iter_mut().rfind(|(first, _)| is_alike(first)) {
-                nodes.push(verdict.node.clone());
-            } else {
-                groups.push((verdict, vec![verdict.node.clone()]));
+                continue;
             }
+            let key = (&verdict.source, &verdict.config, &verdict.message);
+            let position = *positions.entry(key).or_insert(groups.len());
+            if position == groups.len() {
+                groups.push((verdict, Vec::new()));
+            }
+            groups[position].1.push(verdict.node.clone());
         }
         let row = |(first, nodes): &(&Verdict, Vec<String>)| vec![some_of(nodes), first.headline()];
         parts.extend((!groups.is_empty()).then(|| table(&Vec::from_iter(groups.iter().map(row)))));
@@ -93,6 +113,7 @@ impl Verdict {
             Err(refusal) => (Outcome::Refused, refusal.to_string()),
         };
         Self {
+            source: None,
             config: config.into(),
             node: state.name_any(),
             outcome,
@@ -104,10 +125,9 @@ impl Verdict {
     }
 
     fn headline(&self) -> String {
-        match self.outcome {
-            Outcome::Refused => format!("refused: {}", self.message),
-            _ => self.message.clone(),
-        }
+        let source = self.source.as_ref().map(|it| format!("{it}: ")).unwrap_or_default();
+        let refused = if self.outcome == Outcome::Refused { "refused: " } else { "" };
+        format!("{source}{refused}{}", self.message)
     }
 
     fn drawn(&self, node: &report::Node, style: Style) -> String {
@@ -127,6 +147,7 @@ impl Gpu {
         Self {
             index: plan.index,
             uuid: plan.uuid.clone(),
+            cordoned: plan.is_cordoned,
             mig_enabled: plan.target.mig_enabled,
             instances: plan.target.instances.clone(),
             steps: plan.steps.iter().map(ToString::to_string).collect(),
@@ -146,6 +167,12 @@ fn summarize(plan: &NodePlan, config: &str) -> (Outcome, String) {
     let waits: Vec<_> = changing.clone().filter_map(|gpu| gpu.waiting(|_| Vec::new())).collect();
     let outcome = if waits.is_empty() { Outcome::Accepted } else { Outcome::Waits };
     parts.extend(waits);
+    parts.extend(changing.clone().filter(|gpu| gpu.is_cordoned).map(|gpu| {
+        format!(
+            "GPU {} is cordoned, and would be changed all the same unless devices leaves it out",
+            gpu.index
+        )
+    }));
     parts.extend(changing.filter(|gpu| gpu.is_provisional).map(|gpu| {
         format!("GPU {} tells its profiles only in MIG mode, and is checked then", gpu.index)
     }));

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpu_dra_crds::names::READY;
+use gpu_dra_crds::names::{CORDONED_REASON, READY};
 use gpu_dra_crds::{
-    AllocatableGpu, Allocation, ClaimInfo, InstanceState, NodeAllocationState,
+    AllocatableGpu, Allocation, ClaimInfo, Failure, InstanceState, NodeAllocationState,
     NodeAllocationStateStatus, Placement, Unavailable,
 };
 use serde::Serialize;
@@ -22,6 +22,9 @@ pub struct Node {
     pub ready: bool,
     pub reason: String,
     pub message: String,
+    /// Why the layout that the Node names is not applied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layout: Option<Failure>,
     pub gpus: Vec<Gpu>,
 }
 
@@ -39,6 +42,8 @@ pub struct Gpu {
     /// Zero with MIG off.
     pub memory_slices: u32,
     pub unavailable: Option<Unavailable>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub cordoned: bool,
     /// Who holds the whole GPU.
     pub claim: Option<ClaimInfo>,
     pub slices: Vec<Slice>,
@@ -134,6 +139,9 @@ impl Node {
             ready: status.is_ready(),
             reason: condition.reason,
             message: condition.message,
+            layout: (status.condition(gpu_dra_layout::CONDITION).cloned())
+                .filter(|it| it.status == "False")
+                .map(|it| Failure { reason: it.reason, message: it.message }),
             gpus,
         }
     }
@@ -160,10 +168,16 @@ impl Gpu {
             mig_enabled: gpu.mig_enabled,
             memory_slices: placements.map(|at| at.start.saturating_add(at.size)).max().unwrap_or(0),
             unavailable: gpu.unavailable.clone(),
+            cordoned: gpu.is_cordoned(),
             claim: holdings.values().find(holds_whole).map(|holding| holding.claim.clone()),
             slices,
             reserved: gpu.reserved.clone(),
         }
+    }
+
+    /// Whether it is cordoned, and `unavailable` tells of something else.
+    pub fn is_also_cordoned(&self) -> bool {
+        self.cordoned && self.unavailable.as_ref().is_some_and(|it| it.reason != CORDONED_REASON)
     }
 
     pub fn is_reserved(&self, start: u32) -> bool {

@@ -45,6 +45,10 @@ impl Pen {
             _ => self.0.paint(RED, &format!("not ready: {}", cause(&node.reason, &node.message))),
         };
         let mut lines = vec![format!("{}: {readiness}", plain(&node.name))];
+        if let Some(it) = &node.layout {
+            let problem = format!("layout not applied: {}", cause(&it.reason, &it.message));
+            lines.push(format!("  {}", self.0.paint(Style::YELLOW, &problem)));
+        }
         let width = node.gpus.iter().map(|gpu| title(gpu).chars().count()).max().unwrap_or(0);
         for gpu in &node.gpus {
             let (row, uuid) = (self.row(gpu), self.detail(Some(&gpu.uuid)));
@@ -52,6 +56,9 @@ impl Pen {
             if let Some(fault) = &gpu.unavailable {
                 let fault = format!("unavailable: {}", cause(&fault.reason, &fault.message));
                 lines.push(format!("    {}", self.0.paint(RED, &fault)));
+            }
+            if gpu.is_also_cordoned() {
+                lines.push(format!("    {}", self.0.paint(RED, "also cordoned")));
             }
             let widths = gpu.slices.iter().map(|slice| plain(&slice.profile).chars().count());
             let width = widths.max().unwrap_or(0);

@@ -10,7 +10,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::cluster::Definition;
+use crate::files;
 
+/// It holds every NodeAllocationState of a cluster.
+const MAX_MIB: u64 = 512;
 const VERSION: u32 = 1;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -66,19 +69,19 @@ impl Backup {
         struct Header {
             version: u32,
         }
-        let text = match fs::read_to_string(path) {
+        let bytes = match files::bytes_of(path, MAX_MIB) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             read => read.with_context(|| {
                 format!("cannot read {path:?}; name another file with --backup")
             })?,
         };
-        // It may have been through an editor on its way to another machine.
-        let text = text.trim_start_matches('\u{feff}');
         let foreign = || {
             format!(
                 "{path:?} is not a takeover's backup, or is damaged; name another file with --backup"
             )
         };
+        // It may have been through an editor on its way to another machine.
+        let text = &files::decode(&bytes).with_context(foreign)?;
         let Header { version } = serde_json::from_str(text).with_context(foreign)?;
         ensure!(
             version == VERSION,

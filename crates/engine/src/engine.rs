@@ -68,6 +68,9 @@ pub struct Stats {
     pub capacity: Capacity,
     pub ready_nodes: usize,
     pub unready_nodes: usize,
+    /// A GPU may count as both.
+    pub cordoned_gpus: usize,
+    pub faulty_gpus: usize,
     /// By the name of a reason: how many workloads wait.
     pub pending: BTreeMap<&'static str, usize>,
 }
@@ -144,7 +147,16 @@ impl Engine {
         }
         let ready_nodes = self.snapshot.ready_nodes().count();
         let unready_nodes = self.snapshot.reported().count() - ready_nodes;
-        Stats { capacity: self.capacity(), ready_nodes, unready_nodes, pending }
+        let (mut cordoned_gpus, mut faulty_gpus) = (0, 0);
+        for node in self.snapshot.ready_nodes() {
+            for gpu in node.reported_gpus() {
+                cordoned_gpus += usize::from(node.cordoned.contains(&gpu.facts.uuid));
+                faulty_gpus +=
+                    usize::from(gpu.unavailable.as_ref().is_some_and(|it| it.is_fault()));
+            }
+        }
+        let capacity = self.capacity();
+        Stats { capacity, ready_nodes, unready_nodes, cordoned_gpus, faulty_gpus, pending }
     }
 
     /// For each claim allocated since the last call: how long it took from choosing its devices.

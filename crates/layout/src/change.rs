@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use gpu_dra_crds::names::{CORDONED_REASON, RECONFIGURING_REASON};
 use gpu_dra_crds::{AllocatableGpu, Placement, Slice};
 use gpu_dra_planner::Geometry;
 
@@ -15,6 +14,8 @@ use crate::{Arrangement, Compute, Slot, User};
 pub struct GpuPlan {
     pub index: u32,
     pub uuid: String,
+    /// A cordon keeps claims away, but not a layout.
+    pub is_cordoned: bool,
     pub target: Arrangement,
     /// What to go back to if a step fails. It leaves out the dynamic instances.
     pub before: Arrangement,
@@ -103,6 +104,7 @@ impl Change<'_> {
         GpuPlan {
             index: gpu.index,
             uuid: gpu.uuid.clone(),
+            is_cordoned: gpu.is_cordoned(),
             before: Arrangement {
                 mig_enabled: gpu.mig_enabled,
                 instances: lasting.map(|it| it.slot.clone()).collect(),
@@ -173,10 +175,7 @@ impl Change<'_> {
         let in_use = whole
             .chain(slices)
             .map(|(slot, user)| Wait::InUse { instance: slot.cloned(), user: user.clone() });
-        let fault = self.gpu.unavailable.as_ref().filter(|it| {
-            self.gpu.mig_pending.is_none()
-                && ![CORDONED_REASON, RECONFIGURING_REASON].contains(&it.reason.as_str())
-        });
+        let fault = self.gpu.fault().filter(|_| self.gpu.mig_pending.is_none());
         in_use.chain(fault.map(|it| Wait::Unavailable(it.message.clone()))).collect()
     }
 

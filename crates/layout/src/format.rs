@@ -30,6 +30,10 @@ impl Layouts {
         self.configs.keys().map(String::as_str)
     }
 
+    pub fn has(&self, config: &str) -> bool {
+        self.configs.contains_key(config)
+    }
+
     pub(crate) fn read(file: &Yaml) -> Result<Self, FileError> {
         let [version, configs] = file.only("the file", ["version", "mig-configs"])?;
         let version = required(file, version, "version: v1")?;

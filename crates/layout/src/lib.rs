@@ -27,6 +27,7 @@ mod yaml;
 pub use arrangement::{Arrangement, Compute, Slot};
 pub use change::{GpuPlan, Step, Wait};
 pub use export::export;
+pub use file::Found;
 pub use format::Layouts;
 pub use plan::{NodePlan, restore};
 pub use present::{Node, User};

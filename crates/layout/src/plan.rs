@@ -9,6 +9,7 @@ use gpu_dra_planner::Geometry;
 use crate::change::Change;
 use crate::format::Entry;
 use crate::present::Present;
+use crate::refusal::some_of;
 use crate::ways::{check_blindly, ways};
 use crate::{Arrangement, GpuPlan, Layouts, Node, Refusal, RefusalCause, Slot, User, Wait};
 
@@ -27,7 +28,8 @@ impl Layouts {
     pub fn plan(&self, config: &str, node: Node) -> Result<NodePlan, Refusal> {
         let refuse = |gpus, cause| Refusal { config: config.into(), gpus, cause: Box::new(cause) };
         let Some(entries) = self.configs.get(config) else {
-            let known = self.names().map(|name| name.escape_debug().to_string()).collect();
+            let shown = |name: &String| name.escape_debug().take(64).collect();
+            let known = some_of(self.configs.keys().map(shown));
             return Err(refuse(Vec::new(), RefusalCause::NoSuchConfig { known }));
         };
         let reported_gpus = ReportedGpu::all(node.status, &mut Geometries::default());

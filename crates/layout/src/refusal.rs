@@ -41,8 +41,8 @@ pub struct Refusal {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum RefusalCause {
-    #[error("there is no such config; the file has {}", .known.join(", "))]
-    NoSuchConfig { known: Vec<String> },
+    #[error("there is no such config; the file has {known}")]
+    NoSuchConfig { known: String },
     #[error("the node reports no GPU; see its Ready condition")]
     NoGpus,
     #[error(
@@ -104,6 +104,16 @@ impl fmt::Display for Refusal {
             several => write!(f, ", GPUs {}", several.join(", "))?,
         }
         write!(f, ": {}", self.cause)
+    }
+}
+
+/// Enough for NVIDIA's own files, and little enough for a condition's message.
+pub(crate) fn some_of(mut names: impl ExactSizeIterator<Item = String>) -> String {
+    const SHOWN: usize = 64;
+    let shown = Vec::from_iter(names.by_ref().take(SHOWN)).join(", ");
+    match names.len() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
     }
 }
 

@@ -34,7 +34,13 @@ pub(crate) fn documents(text: &str) -> Result<Vec<Yaml>, FileError> {
     let options = serde_saphyr::options! {
         with_snippet: false,
         // One anchor may well serve a hundred configs. The other limits still bound the work.
-        budget: serde_saphyr::budget! { max_depth: 32, enforce_alias_anchor_ratio: false },
+        budget: serde_saphyr::budget! {
+            max_depth: 32,
+            enforce_alias_anchor_ratio: false,
+            max_documents: 1 << 16,
+            max_nodes: 1 << 20,
+            max_events: 1 << 22,
+        },
     };
     let documents: Vec<Yaml> =
         serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use gpu_dra_planner as planner;
-use gpu_dra_planner::{Capacity, Geometry, Gpu, GpuFacts, Grant};
+use gpu_dra_planner::{Capacity, Geometry, Gpu, GpuFacts, Grant, Origin};
 
 use gpu_dra_crds::{
     AllocatableGpu, AllocatableProfile, Allocation, ComputeInstance, Instance, InstanceState,
@@ -78,6 +78,15 @@ impl ReportedGpu {
         }
         for instance in &self.instances {
             let (profile, placement) = (&instance.profile, position(instance.placement));
+            let is_withheld_leftover =
+                instance.left_over && instance.state == InstanceState::Withheld;
+            if instance.state == InstanceState::Offered || is_withheld_leftover {
+                gpu.note_origin(match instance.layout {
+                    Some(_) if instance.left_over => Origin::EndedLayout,
+                    Some(_) => Origin::Layout,
+                    None => Origin::Foreign,
+                });
+            }
             match instance.state {
                 InstanceState::Offered if is_usable(instance) => {
                     gpu.offer(profile, placement, false)

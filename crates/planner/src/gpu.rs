@@ -1,5 +1,6 @@
 //! One GPU: what it is, and what is on it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::geometry::{Counters, Mask, Room};
@@ -51,6 +52,14 @@ pub struct Gpu {
     pub(crate) mig_enabled: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Origin {
+    Layout,
+    EndedLayout,
+    /// It was made outside gpu-dra.
+    Foreign,
+}
+
 pub(crate) const FULL_LOAD: u8 = u8::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,7 +74,9 @@ pub(crate) enum Access {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Marks {
-    withdrawn: Option<String>,
+    /// The reasons.
+    withdrawn: BTreeSet<String>,
+    origins: BTreeSet<Origin>,
     /// Sorted.
     owners: Vec<String>,
     /// Sorted, with one entry for each profile and placement.
@@ -132,10 +143,7 @@ impl Gpu {
 
     /// Takes the GPU out of allocation.
     pub fn withdraw(&mut self, reason: &str) {
-        let withdrawn = &mut self.marks_mut().withdrawn;
-        if withdrawn.as_deref().is_none_or(|known| reason < known) {
-            *withdrawn = Some(reason.to_owned());
-        }
+        self.marks_mut().withdrawn.insert(reason.to_owned());
         self.summarize();
     }
 
@@ -158,8 +166,19 @@ impl Gpu {
         self.add(profile, placement, if reclaimable { Hold::Reclaimable } else { Hold::Kept });
     }
 
-    pub(crate) fn withdrawn(&self) -> Option<&str> {
-        self.marks.as_ref()?.withdrawn.as_deref()
+    /// Notes where an idle instance that stays comes from. Only explanations look at this.
+    pub fn note_origin(&mut self, origin: Origin) {
+        self.marks_mut().origins.insert(origin);
+    }
+
+    pub(crate) fn has_origin(&self, origin: Origin) -> bool {
+        self.marks.as_ref().is_some_and(|marks| marks.origins.contains(&origin))
+    }
+
+    /// Each reason, such as a cordon and a fault.
+    pub(crate) fn withdrawn(&self) -> String {
+        let reasons = self.marks.iter().flat_map(|marks| &marks.withdrawn);
+        Vec::from_iter(reasons.map(String::as_str)).join(", ")
     }
 
     pub(crate) fn owners(&self) -> &[String] {
@@ -216,7 +235,7 @@ impl Gpu {
         let unmarked = Marks::default();
         let marks = self.marks.as_deref().unwrap_or(&unmarked);
         let taken = || marks.instances.iter().filter(|instance| instance.hold == Hold::Taken);
-        self.access = match (&marks.withdrawn, marks.owners.is_empty(), taken().next()) {
+        self.access = match (marks.withdrawn.first(), marks.owners.is_empty(), taken().next()) {
             (Some(_), ..) => Access::Withdrawn,
             (_, false, _) => Access::Dedicated,
             (.., Some(_)) => Access::Shared,

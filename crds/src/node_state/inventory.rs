@@ -78,6 +78,9 @@ pub struct AllocatableGpu {
     pub nvlink_group: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unavailable: Option<Unavailable>,
+    /// Whether an admin has cordoned it. If it also has a fault, unavailable tells of the fault.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cordoned: bool,
     /// The MIG instances that exist on it, whoever made them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub instances: Vec<Instance>,
@@ -105,10 +108,10 @@ pub struct Instance {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uuid: Option<String>,
     /// Claimed: serves a claim. Releasing: made by gpu-dra and about to be destroyed. The others
-    /// were not made by gpu-dra. Offered: can be claimed as it is. Reclaimable: the same, and is
+    /// are a layout's or were not made by gpu-dra. Offered: can be claimed as it is. Reclaimable: the same, and is
     /// destroyed if its slices are needed. Withheld: cannot be claimed.
     pub state: InstanceState,
-    /// For a Claimed instance that gpu-dra did not make: its state once the claim has ended.
+    /// For a Claimed instance that was not cut for its claim: its state once the claim has ended.
     #[serde(rename = "lentAs", skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub lent_as: Option<InstanceState>,
@@ -118,6 +121,12 @@ pub struct Instance {
     /// That claim, as namespace/name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub claim: Option<String>,
+    /// The config of the layout that it is part of, or was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layout: Option<String>,
+    /// Whether it has outlived that layout: none governs its GPU now.
+    #[serde(rename = "leftOver", default, skip_serializing_if = "is_default")]
+    pub left_over: bool,
     /// Why it is in this state.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
@@ -193,6 +202,21 @@ pub struct Engines {
     /// Optical flow accelerators.
     #[serde(default)]
     pub ofa: u32,
+}
+
+impl AllocatableGpu {
+    /// Older agents tell of a cordon only as the reason.
+    pub fn is_cordoned(&self) -> bool {
+        self.cordoned
+            || self
+                .unavailable
+                .as_ref()
+                .is_some_and(|it| it.reason == crate::names::CORDONED_REASON)
+    }
+
+    pub fn fault(&self) -> Option<&Unavailable> {
+        self.unavailable.as_ref().filter(|it| it.is_fault())
+    }
 }
 
 impl Instance {

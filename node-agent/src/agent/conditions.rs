@@ -45,7 +45,8 @@ impl Agent {
             let (type_, status) = (type_.into(), status.into());
             Condition { type_, status, reason, message, last_transition_time }
         };
-        let layout = self.layout_condition().map(|problem| (gpu_dra_layout::CONDITION, problem));
+        let layout = self.layout_condition().or_else(|| self.ignored_label().map(Some));
+        let layout = layout.map(|problem| (gpu_dra_layout::CONDITION, problem));
         let pool = self.is_v1().then(|| ("SlicesPublished", self.why_not_published()));
         problems.into_iter().chain(pool).chain(layout).map(condition).collect()
     }

@@ -122,6 +122,7 @@ impl Agent {
                 Ok(_) => {}
             }
         }
+        self.idle_freed(scan).for_each(|instance| work.remove(instance, None));
         self.layout_work(&mut work, gpu, scan, turn);
         let is_ours = |it: &Unwanted| self.checkpoint.owner(uuid, it.instance.id).is_some();
         let is_tidying =

@@ -48,7 +48,12 @@ impl Agent {
             let asked = settings.rechecks.get(uuid).map_or("", String::as_str);
             fault.recheck.get_or_insert_with(|| asked.into()) == asked || asked.is_empty()
         });
-        let earlier = self.settings.take().unwrap_or_default().rechecks;
+        let earlier = self.settings.take().unwrap_or_default();
+        // What is to be freed may have come into use since the last scan.
+        if earlier.free_layout != settings.free_layout {
+            self.gpus.iter_mut().for_each(|gpu| gpu.needs_scan = true);
+        }
+        let earlier = earlier.rechecks;
         for (uuid, _) in settings.rechecks.iter().filter(|it| earlier.get(it.0) != Some(it.1)) {
             if let Some(gpu) = self.gpu_mut(uuid) {
                 (gpu.needs_scan, gpu.create_broken, gpu.failed_switch) = (true, None, None);
@@ -92,9 +97,13 @@ impl Agent {
         Some(NodeReason::Reconfiguring.because(message))
     }
 
+    pub(super) fn is_cordoned(&self, uuid: &str) -> bool {
+        self.settings.as_ref().is_some_and(|settings| settings.cordoned.contains(uuid))
+    }
+
     fn cordon(&self, gpu: &Gpu) -> Option<Failure> {
         let node = &self.config.node;
-        let uuid = self.settings.as_ref()?.cordoned.get(&gpu.scan.as_ref()?.info.uuid)?;
+        let uuid = Some(&gpu.scan.as_ref()?.info.uuid).filter(|uuid| self.is_cordoned(uuid))?;
         let message =
             format!("it is cordoned; `kubectl gpu uncordon {node} {uuid}` brings it back");
         Some(NodeReason::Cordoned.because(message))

@@ -4,11 +4,11 @@ use gpu_dra_crds::InstanceState::{self, Claimed, Offered, Reclaimable, Releasing
 use gpu_dra_crds::{ClaimInfo, Instance, Placement, ReportedComputeInstance};
 use gpu_dra_nvml::{ComputeInstance, GpuInstance};
 
-use super::Agent;
 use super::conditions::still_used_by;
 use super::gpus::{Gpu, sole_device};
 use super::needs::Need;
-use crate::checkpoint::{Content, Owned};
+use super::{Agent, Retry};
+use crate::checkpoint::{Content, LaidOut, Owned};
 use crate::names::qualified_name;
 use crate::{ExistingMig, Scan};
 
@@ -43,6 +43,8 @@ impl Agent {
             lent_as: (state == Claimed && owned.is_none()).then(|| self.lent_as(scan, found)),
             claim_uid: claim.map(|claim| claim.uid.clone()),
             claim: claim.and_then(qualified_name),
+            layout: self.laid_out(scan, found).map(|it| it.config.clone()),
+            left_over: self.leftover(scan, found).is_some(),
             message,
             compute_instances: parts,
         }
@@ -50,6 +52,7 @@ impl Agent {
 
     fn lent_as(&self, scan: &Scan, found: &GpuInstance) -> InstanceState {
         match self.config.existing_mig {
+            _ if self.is_freed(scan, found) => Reclaimable,
             ExistingMig::Ignore if self.layout.gpu(scan).is_none() => Withheld,
             ExistingMig::Reclaim if !self.layout.holds(scan, found) => Reclaimable,
             _ => Offered,
@@ -74,7 +77,6 @@ impl Agent {
             matches!(self.need(cut, gpu, scan), Ok(Need::Nothing(used, _)) if used.id == found.id)
         });
         let borrower = borrowers.min_by_key(|cut| matches!(cut.content, Content::Part(_)));
-        let is_laid_out = self.layout.holds(scan, found);
         let (state, remark) = match borrower {
             Some(_) => (Claimed, ""),
             _ if self.ignores(scan, found) => (Withheld, ", and --existing-mig is ignore"),
@@ -85,7 +87,25 @@ impl Agent {
             }
             _ => (Offered, ""),
         };
-        let origin = if is_laid_out { "part of the layout" } else { "not made by gpu-dra" };
+        let origin = self.origin(gpu, scan, found);
         (state, borrower.map(|cut| cut.claim), Some(format!("{origin}{remark}")))
+    }
+
+    fn origin(&self, gpu: &Gpu, scan: &Scan, found: &GpuInstance) -> String {
+        let Some(LaidOut { config, .. }) = self.laid_out(scan, found) else {
+            return "not made by gpu-dra".into();
+        };
+        let fate = match gpu.stuck.get(&found.id).and_then(Retry::lasting) {
+            _ if self.layout.holds(scan, found) => return "part of the layout".into(),
+            _ if self.leftover(scan, found).is_none() => {
+                return format!("part of layout {config:?}");
+            }
+            _ if !self.is_freed(scan, found) => {
+                format!("`kubectl gpu layout free {}` frees it", self.config.node)
+            }
+            Some(error) => format!("it cannot be destroyed yet: {error}"),
+            None => "it goes as soon as it is idle".into(),
+        };
+        format!("left by layout {config:?} ({fate})")
     }
 }

@@ -11,7 +11,7 @@ use gpu_dra_crds::{
     ClaimInfo, Failure, NodeAllocationStateSpec, NodeAllocationStateStatus, Placement,
 };
 use gpu_dra_layout::{
-    self as layout, CONDITION, GpuPlan, Layouts, NodePlan, Refusal, State, restore,
+    self as layout, CONDITION, CONFIG_LABEL, GpuPlan, Layouts, NodePlan, Refusal, State, restore,
 };
 use gpu_dra_nvml::GpuInstance;
 
@@ -97,6 +97,16 @@ impl Agent {
         self.settings.as_ref()?.layout.as_deref().filter(|_| self.config.follows_layouts)
     }
 
+    /// The config that the present plan leads to. That of a rollback leads to none.
+    pub(super) fn config_in_force(&self) -> Option<&str> {
+        let is_planned = self.layout.planned_on.is_some();
+        self.layout_name().filter(|_| is_planned && self.checkpoint.layout_failure().is_none())
+    }
+
+    pub(super) fn has_judged_layout(&self) -> bool {
+        self.layout.plan.is_some() || self.layout.refusal.is_some()
+    }
+
     /// Whether a layout is named and nothing is known of it yet.
     pub(super) fn awaits_layout_file(&self) -> bool {
         self.layout_name().is_some() && self.layout.file.is_none()
@@ -112,6 +122,9 @@ impl Agent {
 
     pub(super) fn follow_layout(&mut self, turn: &mut Turn) {
         let name = self.layout_name().map(String::from);
+        // Planning ends a change as soon as it sees the last step's result.
+        let changing = self.checkpoint.layout.iter().flat_map(|it| it.before.keys().cloned());
+        let changing: Vec<_> = changing.collect();
         match (name, self.layout.file.clone()) {
             (Some(name), Some(Ok((layouts, digest)))) => {
                 let version = format!("{name}@{digest:016x}");
@@ -124,6 +137,7 @@ impl Agent {
                 self.checkpoint.layout.take_if(|_| name.is_none() && self.settings.is_some());
             }
         }
+        self.remember_layout(&changing);
         self.ask_for_pods(turn);
         self.label_node(turn);
     }
@@ -309,6 +323,23 @@ impl Agent {
         let message =
             format!("{message}. {outcome}. To try again, take the label off and set it again");
         Some(Some(Failure { reason: reason.clone(), message }))
+    }
+
+    /// The label, on a node whose agent has no layouts.
+    pub(super) fn ignored_label(&self) -> Option<Failure> {
+        let settings = self.settings.as_ref().filter(|_| !self.config.follows_layouts)?;
+        let name = settings.layout.as_ref()?;
+        // The GPU Operator puts this on every node that has MIG, so it seldom is anyone's wish.
+        let is_mig_off = self.scans().all(|scan| scan.mig_enabled != Some(true));
+        if name == "all-disabled" && (is_mig_off || settings.switches_on_demand) {
+            return None;
+        }
+        Some(NodeReason::LayoutsOff.because(format!(
+            "gpu-dra does not apply the label {CONFIG_LABEL}={}, because its agent has no ConfigMap \
+             of layouts. Name one in the chart's value layoutConfig or with --layout-config; or, \
+             unless NVIDIA's MIG manager acts on the label, remove that",
+            name.escape_debug()
+        )))
     }
 
     fn ask_for_pods(&mut self, turn: &mut Turn) {

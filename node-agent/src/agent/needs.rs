@@ -98,11 +98,12 @@ impl Agent {
         }
     }
 
-    /// Whether `--existing-mig ignore` keeps someone else's instance from claims. An earlier
-    /// layout's instances cannot be told from others', so a layout has the last word.
+    /// Whether `--existing-mig ignore` keeps someone else's instance from claims. A layout has the
+    /// last word on its GPUs.
     pub(super) fn ignores(&self, scan: &Scan, found: &GpuInstance) -> bool {
         self.config.existing_mig == Ignore
             && self.layout.gpu(scan).is_none()
+            && !self.is_freed(scan, found)
             && !self.was_taken_on_offer(scan, found)
     }
 
@@ -120,7 +121,7 @@ impl Agent {
     }
 
     pub(super) fn is_reclaimable(&self, scan: &Scan, found: &GpuInstance) -> bool {
-        self.config.existing_mig == Reclaim
+        (self.config.existing_mig == Reclaim || self.is_freed(scan, found))
             && !scan.is_busy(found)
             && !self.layout.holds(scan, found)
     }

@@ -63,11 +63,14 @@ impl Agent {
                     .clone(),
             };
             let before = previous().find(|old| old.uuid == entry.uuid);
-            let since = before.and_then(|old| old.unavailable.as_ref()?.since.clone());
             let unavailable = self.unavailability(gpu).map(|Failure { reason, message }| {
-                Unavailable { reason, message, since: since.or_else(|| Some(now.clone())) }
+                let fresh = Unavailable { reason, message, since: Some(now.clone()) };
+                // A fault is not as old as the cordon that it came under.
+                let old = before.and_then(|old| old.unavailable.as_ref());
+                let old = old.filter(|old| old.is_fault() == fresh.is_fault());
+                Unavailable { since: old.and_then(|it| it.since.clone()).or(fresh.since), ..fresh }
             });
-            Some(AllocatableGpu { unavailable, ..entry })
+            Some(AllocatableGpu { unavailable, cordoned: self.is_cordoned(&entry.uuid), ..entry })
         });
         let mut entries: Vec<_> = entries.collect();
         if self.is_v1() {

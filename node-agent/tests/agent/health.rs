@@ -254,3 +254,25 @@ fn hidden_memory_marks_do_not_keep_a_gpu_out_after_a_fault_of_another_kind() {
 
     assert_eq!(reasons(&node), [None, None]);
 }
+
+#[test]
+fn f41_a_cordon_and_a_fault_are_reported_and_end_apart() {
+    let gpu = |node: &Node| node.status().gpus().nth(1).unwrap().clone();
+    let mut node = Node::new();
+    node.edit_settings(|it| it.cordoned = ["GPU-1".into()].into());
+    node.run(60);
+    let cordoned_since = gpu(&node).unavailable.unwrap().since;
+
+    raise(&mut node, EventKind::Xid(74));
+    assert_eq!((reasons(&node)[1], gpu(&node).cordoned), (Some("Xid"), true));
+    assert!(gpu(&node).unavailable.unwrap().since > cordoned_since);
+
+    node.edit_settings(|it| it.rechecks = [("GPU-1".into(), "now".into())].into());
+    node.run(1);
+    assert_eq!((reasons(&node)[1], gpu(&node).cordoned), (Some("Cordoned"), true));
+
+    raise(&mut node, EventKind::Xid(74));
+    node.edit_settings(|it| it.cordoned.clear());
+    node.run(1);
+    assert_eq!((reasons(&node)[1], gpu(&node).cordoned), (Some("Xid"), false));
+}

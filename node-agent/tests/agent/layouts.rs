@@ -4,6 +4,7 @@ use gpu_dra_agent::{Event, ExistingMig, GpuStep, Step};
 use gpu_dra_crds::InstanceState::{Claimed, Offered, Withheld};
 use gpu_dra_crds::Placement;
 use gpu_dra_nvml::ErrorKind;
+use serde_json::json;
 
 use crate::model::{Node, slice};
 
@@ -41,6 +42,15 @@ fn shape(node: &Node) -> Vec<(u32, usize)> {
     node.instances().iter().map(|it| (it.placement.size, it.compute_instances.len())).collect()
 }
 
+/// The config of each instance in the checkpoint, which must hold nothing else.
+fn remembered(node: &Node) -> Vec<String> {
+    let Some(disk) = &node.disk else { return Vec::new() };
+    let stored = json!(disk);
+    assert!(!disk.has_devices() && stored.get("layout").is_none(), "{stored}");
+    let instances = stored["laidOut"].as_array().unwrap().iter();
+    instances.map(|it| it["config"].as_str().unwrap().into()).collect()
+}
+
 fn is_change(step: &Step) -> bool {
     let is_look = |it: &GpuStep| {
         matches!(it, GpuStep::Scan | GpuStep::ListProcesses | GpuStep::ReadInstance(_))
@@ -56,11 +66,8 @@ fn a_crash_after_any_step_still_ends_in_each_layout() {
         {
             follow(node, config);
             run(node);
-            assert_eq!(
-                (state(node), shape(node), &node.disk),
-                ("success", expected, &None),
-                "{config}"
-            );
+            assert_eq!(remembered(node), vec![config; expected.len()]);
+            assert_eq!((state(node), shape(node)), ("success", expected), "{config}");
         }
     });
     assert!(steps > 35, "{steps}");
@@ -180,7 +187,8 @@ fn after_a_reboot_that_turns_mig_off_the_layout_and_its_claims_come_back() {
     node.deallocate("a");
     node.run(60);
 
-    assert_eq!((node.instances(), node.states(), &node.disk), (before, vec![Offered; 4], &None));
+    assert_eq!((node.instances(), node.states()), (before, vec![Offered; 4]));
+    assert_eq!(remembered(&node), ["all-small"; 4]);
 }
 
 #[test]
@@ -198,16 +206,151 @@ fn f18_a_mode_that_stays_pending_is_asked_for_once() {
 }
 
 #[test]
-fn without_a_config_map_the_label_is_left_to_mig_manager() {
+fn f32_without_a_config_map_the_label_is_reported_and_left_to_mig_manager() {
     let mut node = Node::new();
 
     node.edit_settings(|it| it.layout = Some("all-small".into()));
     node.run(60);
 
-    assert_eq!(
-        (state(&node), node.status().condition("LayoutApplied"), shape(&node)),
-        ("", None, vec![])
-    );
+    let condition = node.status().condition("LayoutApplied").unwrap();
+    assert_eq!((&*condition.status, &*condition.reason), ("False", "LayoutsOff"));
+    assert!(condition.message.contains("mig.config=all-small"), "{}", condition.message);
+    assert_eq!((state(&node), shape(&node), node.status().is_ready()), ("", vec![], true));
+}
+
+#[test]
+fn f32_the_gpu_operators_default_label_is_reported_only_where_it_would_change_something() {
+    for (mig_enabled, on_demand, is_reported) in
+        [(false, false, false), (true, true, false), (true, false, true)]
+    {
+        let mut node = Node::new();
+        node.gpus[0].mig_enabled = Some(mig_enabled);
+        node.edit_settings(|it| {
+            (it.layout, it.switches_on_demand) = (Some("all-disabled".into()), on_demand);
+        });
+        node.run(15);
+
+        assert_eq!(node.status().condition("LayoutApplied").is_some(), is_reported);
+    }
+}
+
+fn end_layout(node: &mut Node) {
+    node.edit_settings(|it| it.layout = None);
+}
+
+fn free(node: &mut Node, request: &str) {
+    node.edit_settings(|it| it.free_layout = request.into());
+}
+
+/// Each instance's layout, and whether it has outlived that.
+fn origins(node: &Node) -> Vec<Option<(&str, bool)>> {
+    let instances = node.status().gpus().flat_map(|gpu| &gpu.instances);
+    instances.map(|it| Some((it.layout.as_deref()?, it.left_over))).collect()
+}
+
+#[test]
+fn f42_an_ended_layouts_instances_are_known_and_freed_through_any_crash_and_no_others() {
+    for policy in [ExistingMig::Keep, ExistingMig::Ignore, ExistingMig::Reclaim] {
+        Node::with_a_crash_after_each_step(|node, run| {
+            node.config.existing_mig = policy;
+            follow(node, "half");
+            run(node);
+            assert_eq!(origins(node), [Some(("half", false))]);
+
+            end_layout(node);
+            let by_hand = node.cut(2 - node.instances()[0].placement.start, 1);
+            node.restart();
+            run(node);
+            let mut found = origins(node);
+            found.sort();
+            assert_eq!(found, [None, Some(("half", true))]);
+
+            free(node, "now");
+            run(node);
+            assert_eq!((node.instances(), &node.disk), (vec![by_hand], &None));
+        });
+    }
+}
+
+#[test]
+fn f42_a_freed_instance_stays_while_a_claim_or_a_process_has_it() {
+    let mut node = applied("all-small");
+    node.allocate("a", slice(0, 1));
+    node.prepare("a").unwrap();
+    end_layout(&mut node);
+    node.run(1);
+    let used = node.instances()[..2].to_vec();
+    node.start_process(0, Some(used[1].id));
+
+    free(&mut node, "now");
+    node.run(60);
+    assert_eq!((node.instances(), node.states()), (used, vec![Claimed, Withheld]));
+
+    node.gpus[0].processes.clear();
+    node.deallocate("a");
+    node.run(60);
+    node.assert_nothing_is_left();
+}
+
+#[test]
+fn f42_a_claim_that_is_given_an_instance_as_it_is_freed_gets_its_device() {
+    for steps in 1..12 {
+        let mut node = applied("all-small");
+        end_layout(&mut node);
+        free(&mut node, "now");
+        let mut count = 0;
+        node.run_until(5, |_| {
+            count += 1;
+            count == steps
+        });
+
+        node.allocate("a", slice(0, 1));
+        node.prepare("a").unwrap();
+        node.run(30);
+
+        assert_eq!((shape(&node), node.states()), (vec![(1, 1)], vec![Claimed]), "{steps}");
+    }
+}
+
+#[test]
+fn f42_neither_an_old_request_nor_one_for_an_instance_that_was_cut_anew_destroys_anything() {
+    for config in ["half", "too-much"] {
+        let mut node = applied("half");
+        follow(&mut node, config);
+        free(&mut node, "too early");
+        node.run(5);
+        end_layout(&mut node);
+        node.restart();
+        assert!(!node.run_until(60, is_change), "{config}");
+        assert_eq!(origins(&node), [Some(("half", true))]);
+
+        node.gpus[0].instances[0].compute_instances[0].uuid = "MIG-by-hand".into();
+        free(&mut node, "now");
+        assert!(!node.run_until(60, is_change));
+        assert_eq!((origins(&node), &node.disk), (vec![None], &None));
+    }
+}
+
+#[test]
+fn f42_what_a_rollback_cuts_anew_is_whose_it_was() {
+    let by_hand = || {
+        let mut node = Node::new();
+        node.cut(0, 2);
+        node
+    };
+    for (mut node, origin) in [(applied("half"), Some(("half", true))), (by_hand(), None)] {
+        node.fails = |_, step| {
+            matches!(step, GpuStep::CreateGpuInstance(_, at) if at.start == 3)
+                .then_some(ErrorKind::Other(999))
+        };
+        follow(&mut node, "all-small");
+        node.run(30);
+        assert_eq!(state(&node), "failed");
+
+        end_layout(&mut node);
+        node.run(5);
+        assert_eq!(origins(&node), [origin]);
+    }
 }
 
 fn explanation(node: &Node) -> &str {

@@ -109,7 +109,8 @@ async fn layouts_are_off_until_a_config_map_is_named_and_follow_its_edits(
     host.ask_for("one-4g").await?;
     host.rests(&[]).await?;
     host.is(&[""])?;
-    assert!(host.state().await?.is_null() && host.status().await?.condition(CONDITION).is_none());
+    assert!(host.state().await?.is_null());
+    assert_eq!(host.status().await?.condition(CONDITION).map(|it| &*it.reason), Some("LayoutsOff"));
 
     host.agent.kill().await;
     world.in_driver_namespace().delete(kind::CONFIG_MAP, CONFIG_MAP).await?;

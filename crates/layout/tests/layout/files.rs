@@ -71,11 +71,61 @@ fn files_as_people_save_them_read_like_the_clean_one() {
             &text.replace('\n', "\r"),
             &windows,
         ] {
-            assert_eq!(Layouts::parse(saved).as_ref(), Ok(&clean), "{saved:?}");
+            let found = Layouts::find_all(saved).unwrap().into_iter().map(|it| it.layouts);
+            assert!(found.eq([clean.clone()]), "{saved:?}");
         }
     }
     let data = [("config.yaml".into(), format!("\u{feff}{}", CLEAN.replace('\n', "\r\n")))];
     assert_eq!(Layouts::from_config_map(&data.into()), Ok(clean));
+}
+
+fn sources(file: &str) -> Vec<(String, usize)> {
+    let found = Layouts::find_all(file).unwrap().into_iter();
+    found.map(|it| (it.source, it.layouts.names().count())).collect()
+}
+
+#[test]
+fn f45_the_documents_that_have_layouts_are_read_and_the_others_passed_over() {
+    let plugin = wrapped("config.yaml", "version: v1\nflags: {migStrategy: mixed}");
+    let plugin = plugin.replace("name: mig", "name: device-plugin");
+    let layouts = wrapped("config.yaml", CLEAN);
+    let listed = |text: &str| format!("\n- {}", text.replace('\n', "\n  "));
+    let items = listed(&plugin) + &listed(&layouts);
+    let deep =
+        format!("kind: CustomResourceDefinition\nspec: {}{}", "{a: ".repeat(24), "}".repeat(24));
+    for file in [
+        format!("{plugin}\n---\n{layouts}"),
+        format!("{layouts}\n---\n{deep}\n---\nkind: ConfigMap\n---\n{plugin}"),
+        format!("kind: List\nitems:{items}"),
+        format!("kind: ConfigMapList\nitems:{}", items.replace("  kind: ConfigMap\n", "")),
+        items,
+    ] {
+        assert_eq!(sources(&file), [("ConfigMap \"mig\"".into(), 2)], "{file}");
+    }
+
+    let second = layouts.replace("name: mig", "name: mig, namespace: test").replace("\"7\":", "");
+    let all = format!("{CLEAN}---\n{plugin}\n---\n{layouts}\n---\n{second}");
+    let expected =
+        [("the document at line 1", 2), ("ConfigMap \"mig\"", 2), ("ConfigMap \"test/mig\"", 1)];
+    assert_eq!(sources(&all), expected.map(|(source, configs)| (source.into(), configs)));
+
+    let broken = format!("{plugin}\n---\n{}", layouts.replace("mig-configs", "mig-konfigs"));
+    let error = Layouts::find_all(&broken).unwrap_err().to_string();
+    assert!(
+        error.starts_with("line 15: ConfigMap \"mig\": unknown key \"mig-konfigs\""),
+        "{error}"
+    );
+    let error = Layouts::find_all(&format!("{plugin}\n---\n{plugin}")).unwrap_err().to_string();
+    assert!(error.starts_with("no ConfigMap in the manifest has mig-configs"), "{error}");
+}
+
+/// Work that grows with the square of these lines would not end.
+#[test]
+fn f51_a_fault_after_300_000_blank_lines_is_found_with_its_line() {
+    let blank = "\n".repeat(300_000);
+    let file = format!("kind: ConfigMap\ndata:\n  config.yaml: |\n{blank}    version: v2\n");
+
+    assert_eq!(Layouts::find_all(&file).unwrap_err().line, Some(300_004));
 }
 
 #[test]
@@ -94,7 +144,10 @@ fn one_anchor_may_serve_many_configs_but_not_blow_up() {
 #[test]
 fn nvidia_s_own_files_are_read_unchanged() {
     let Some(compat) = or_skip(shared("compat")) else { return };
-    let read = |name| Layouts::parse(std::fs::read_to_string(compat.join(name)).unwrap()).unwrap();
+    let read = |name| {
+        let text = std::fs::read_to_string(compat.join(name)).unwrap();
+        Layouts::find_all(&text).unwrap().remove(0).layouts
+    };
     let applied = |layouts: &Layouts, config, rig: &Rig| {
         let plan = layouts.plan(config, rig.node()).unwrap();
         plan.gpus.iter().map(|gpu| gpu.target.instances.len()).collect::<Vec<_>>()

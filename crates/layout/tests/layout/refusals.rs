@@ -81,7 +81,7 @@ fn a_fault_in_the_file_is_named_with_its_line() {
         devices("\"1g.5gb: 1"),
     ];
 
-    let errors = files.map(|file| Layouts::parse(file).unwrap_err().to_string());
+    let errors = files.map(|file| Layouts::find_all(&file).unwrap_err().to_string());
 
     insta::assert_snapshot!(errors.join("\n"));
 }

@@ -12,7 +12,7 @@ use self::text::{clip, listed, models, quoted};
 use crate::gpu::Access;
 use crate::needs::Home;
 use crate::quantity::format_bytes;
-use crate::{Gpu, Limit, Obstacle, Planner, Query, Request, SliceSize, Unfit, Want};
+use crate::{Gpu, Limit, Obstacle, Origin, Planner, Query, Request, SliceSize, Unfit, Want};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Explanation {
@@ -250,9 +250,8 @@ impl<'a> Blocked<'a> {
         };
         let cause = match obstacle {
             Obstacle::ExistingInstances => format!(
-                "the slices that {what} needs are held by idle MIG instances of a layout, or made outside gpu-dra. \
-                 Ask for one of their profiles, or change the layout. Without a layout, destroy them, or run the \
-                 agent with --existing-mig reclaim."
+                "the slices that {what} needs are held by idle MIG instances. Ask for one of their profiles, or have \
+                 an admin make room."
             ),
             Obstacle::Fragmented => format!(
                 "a {which} has enough free slices for {what}, but not at a position that the profile allows. \
@@ -271,19 +270,48 @@ impl<'a> Blocked<'a> {
                 "no {which} has room for {what}. The pod starts when enough is released, or an admin adds GPUs."
             ),
         };
+        let cause = cause + &self.idle_instances();
         match self.unhealthy() {
             none if none.is_empty() => cause,
             some => format!("{cause} Out of service: {some}."),
         }
     }
 
+    /// Whose idle instances are in the way, and how each kind is removed.
+    fn idle_instances(&self) -> String {
+        let advice = |(origin, advice): (Origin, &str)| {
+            // An admin has chosen the others, so they are news only where nothing else is in the way.
+            let counts = |obstacle| match origin {
+                Origin::EndedLayout => obstacle >= Obstacle::Full,
+                _ => obstacle == Obstacle::ExistingInstances,
+            };
+            let gpus =
+                self.gpus.iter().filter(|((_, gpu), it)| counts(*it) && gpu.has_origin(origin));
+            let mut uuids: Vec<_> = gpus.map(|((_, gpu), _)| clip(&gpu.facts().uuid, 48)).collect();
+            uuids.sort();
+            let is_slice = matches!(self.want, Want::Slice { .. });
+            (is_slice && !uuids.is_empty())
+                .then(|| format!(" The idle instances on {} {advice}", listed(uuids, 2)))
+        };
+        [
+            (
+                Origin::EndedLayout,
+                "were left by a layout that has ended; `kubectl gpu layout free NODE` frees them.",
+            ),
+            (Origin::Layout, "are part of the node's layout; they go when it is changed."),
+            (
+                Origin::Foreign,
+                "were made outside gpu-dra; destroy them, or run the agent with --existing-mig reclaim.",
+            ),
+        ]
+        .into_iter()
+        .filter_map(advice)
+        .collect()
+    }
+
     fn unhealthy(&self) -> String {
         let describe = |(_, gpu): Located| {
-            format!(
-                "{} ({})",
-                clip(&gpu.facts().uuid, 48),
-                clip(gpu.withdrawn().unwrap_or_default(), 120)
-            )
+            format!("{} ({})", clip(&gpu.facts().uuid, 48), clip(&gpu.withdrawn(), 120))
         };
         let mut gpus: Vec<String> =
             self.stopped_by(Obstacle::GpuUnhealthy).into_iter().map(describe).collect();

@@ -83,7 +83,30 @@ fn full_fragmented_limited_and_held_by_old_instances_are_told_apart() {
     assert_snapshot!(explain(&carrying(&seven[..1]), &[parent(1)]), @r#"Full (wait): claim "gpu": there is no room for a whole GPU. The pod starts when enough are released, or an admin adds GPUs."#);
     let mut nodes = carrying(&[]);
     nodes[0][0].offer("7g.80gb", at(0, 8), false);
-    assert_snapshot!(explain(&nodes, &[slice("1g.10gb")]), @r#"ExistingInstances (wait): claim "slice": the slices that 1g.10gb needs are held by idle MIG instances of a layout, or made outside gpu-dra. Ask for one of their profiles, or change the layout. Without a layout, destroy them, or run the agent with --existing-mig reclaim."#);
+    nodes[0][0].note_origin(Origin::Foreign);
+    assert_snapshot!(explain(&nodes, &[slice("1g.10gb")]), @r#"ExistingInstances (wait): claim "slice": the slices that 1g.10gb needs are held by idle MIG instances. Ask for one of their profiles, or have an admin make room. The idle instances on GPU-0 were made outside gpu-dra; destroy them, or run the agent with --existing-mig reclaim."#);
+}
+
+#[test]
+fn f42_each_kind_of_idle_instance_has_its_own_remedy() {
+    let told = |origin, is_offered| {
+        let mut nodes = carrying(if is_offered { &[] } else { &[("7g.80gb", 0)] });
+        nodes[0][0].offer("7g.80gb", at(0, 8), false);
+        nodes[0][0].note_origin(origin);
+        let text = explain(&nodes, &[slice("1g.10gb")]);
+        ["`kubectl gpu layout free NODE`", "part of the node's layout", "outside gpu-dra"]
+            .map(|it| text.contains(it))
+    };
+    assert_eq!(told(Origin::EndedLayout, true), [true, false, false]);
+    assert_eq!(told(Origin::EndedLayout, false), [true, false, false]);
+    assert_eq!(told(Origin::Layout, true), [false, true, false]);
+}
+
+#[test]
+fn f41_a_cordon_does_not_hide_a_fault() {
+    let mut nodes = carrying(&[]);
+    ["Xid", "Cordoned", "Cordoned"].iter().for_each(|reason| nodes[0][0].withdraw(reason));
+    assert!(explain(&nodes, &[slice("1g.10gb")]).contains("(Cordoned, Xid)"));
 }
 
 #[test]
