@@ -1,16 +1,18 @@
-//! `kubectl gpu convert`: classic manifests as `resource.k8s.io/v1` ones. Only `run` does I/O.
+//! `kubectl gpu convert`: manifests of any older version as `resource.k8s.io/v1` ones. Only `run` does I/O.
 //!
-//! A claim becomes a claim with one request, which takes in its parameters. The slices that name one parent become
+//! A classic claim becomes a claim with one request, which takes in its parameters. The slices that name one parent become
 //! one claim with a request for each, because a constraint cannot reach from one claim to another.
 
 mod cel;
 mod claims;
+mod cluster;
 mod families;
 mod library;
 mod pods;
 mod rewrite;
 #[cfg(test)]
 mod tests;
+mod versions;
 
 use std::collections::BTreeSet;
 
@@ -21,9 +23,12 @@ use crate::Answer;
 use crate::files::{self, Document};
 use crate::json::{NamesFirst, text};
 use crate::output::{self, complain, plain};
+pub use cluster::for_cluster;
 use families::Families;
 use library::{Input, Library, Role, Source};
 use pods::Pod;
+
+const AS_IT_WAS: &str = "printed as it was: ";
 
 /// Something that `resource.k8s.io/v1` cannot say.
 #[derive(Clone, Debug, PartialEq)]
@@ -36,6 +41,8 @@ enum Gap {
 
 /// What is printed for one object: nothing but its gaps, if it has gone into another.
 struct Converted {
+    /// The file, for messages.
+    source: String,
     /// Such as `Pod ml/train`.
     title: String,
     object: Option<Value>,
@@ -59,7 +66,8 @@ fn convert(documents: Vec<Document>, namespace: Option<&str>) -> Result<Vec<Conv
     ensure!(!documents.is_empty(), "these files hold no Kubernetes object");
     let inputs = Input::all(documents, namespace)?;
     let library = Library::of(&inputs);
-    let pods: Vec<_> = inputs.iter().enumerate().flat_map(Pod::all_in).collect();
+    let pods = inputs.iter().enumerate().map(Pod::all_in).collect::<Result<Vec<_>>>()?;
+    let pods: Vec<_> = pods.into_iter().flatten().collect();
     let families = Families::of(&pods, &library);
 
     let mut converted: Vec<_> = inputs.iter().map(Converted::unchanged).collect();
@@ -87,6 +95,7 @@ fn convert(documents: Vec<Document>, namespace: Option<&str>) -> Result<Vec<Conv
         if is_done { &mut taken_in } else { &mut still_needed }
             .extend(library.parameters_of(source));
     }
+    let class_parameters = library.class_parameters();
     for (input, output) in inputs.iter().zip(&mut converted) {
         match &input.role {
             Role::Parameters(name, _) if still_needed.contains(name) => {}
@@ -99,22 +108,32 @@ fn convert(documents: Vec<Document>, namespace: Option<&str>) -> Result<Vec<Conv
                 Ok(class) => output.object = class,
                 Err(why) => output.stays(why),
             },
-            Role::ClassParameters(_) if library.is_named_by_a_class(&input.key.name) => output.object = None,
+            Role::ClassParameters(_) if class_parameters.contains(&*input.key.name) => output.object = None,
             Role::ClassParameters(sharable) => {
                 output.object = None;
                 output.gaps.extend((!sharable).then(|| Gap::Weaker(claims::ALWAYS_SHARABLE.into())));
             }
-            Role::Obsolete => output.stays("resource.k8s.io/v1 has nothing in its place; leave it out"),
+            Role::Upgraded(object, gaps) => {
+                if !output.left_out_as_generated(input) {
+                    output.object.clone_from(object);
+                    output.gaps.extend_from_slice(gaps);
+                }
+            }
+            Role::Obsolete => output.stays("nobody applies such an object with resource.k8s.io/v1; leave it out"),
             Role::Claim(..) | Role::Other => {}
         }
     }
 
-    for family in families.all().iter().rev() {
-        let mut gaps = Vec::new();
-        let object = Some(claims::merged(family, &library, &mut gaps));
-        converted.insert(family.document, Converted { title: family.source.title(), object, gaps });
+    let (mut all, mut families) = (Vec::new(), families.all().iter().peekable());
+    for (document, one) in converted.into_iter().enumerate() {
+        while let Some(family) = families.next_if(|it| it.document == document) {
+            let (source, title, mut gaps) = (one.source.clone(), family.source.title(), Vec::new());
+            let object = Some(claims::merged(family, &library, &mut gaps));
+            all.push(Converted { source, title, object, gaps });
+        }
+        all.push(one);
     }
-    Ok(converted)
+    Ok(all)
 }
 
 impl Converted {
@@ -125,6 +144,7 @@ impl Converted {
             )
         });
         Self {
+            source: input.source.clone(),
             title: input.title.clone(),
             object: Some(input.object.clone()),
             gaps: Vec::from_iter(damaged),
@@ -132,18 +152,25 @@ impl Converted {
     }
 
     fn stays(&mut self, why: impl std::fmt::Display) {
-        self.gaps.push(Gap::Missing(format!("printed as it was: {why}")));
+        self.gaps.push(Gap::Missing(format!("{AS_IT_WAS}{why}")));
     }
 
-    /// Whether it could.
-    fn become_claim(&mut self, input: &Input, source: &Source, library: &Library) -> bool {
-        if !text(&input.object, "/metadata/annotations/resource.kubernetes.io~1pod-claim-name")
-            .is_empty()
-        {
+    /// Leaves out a claim that a pod got from a template, and says whether it was one.
+    fn left_out_as_generated(&mut self, input: &Input) -> bool {
+        let entry =
+            text(&input.object, "/metadata/annotations/resource.kubernetes.io~1pod-claim-name");
+        if !entry.is_empty() {
             self.object = None;
             self.gaps.push(Gap::Weaker(
                 "left out: Kubernetes made it from a template, and will again".into(),
             ));
+        }
+        !entry.is_empty()
+    }
+
+    /// Whether it could.
+    fn become_claim(&mut self, input: &Input, source: &Source, library: &Library) -> bool {
+        if self.left_out_as_generated(input) {
             return true;
         }
         let claim = claims::single(&input.object, source, library, &mut self.gaps);

@@ -55,6 +55,7 @@ pub async fn run(client: Client, Options { files, output }: Options) -> Result<A
     let mut manifests = Manifests::of(documents, client.default_namespace(), api)?;
     // They matter only where room is set aside, so someone who may not read them still gets an answer.
     manifests.set_priorities(&list(&Api::all(client.clone())).await.unwrap_or_default());
+    manifests.warnings.iter().for_each(|warning| output::complain("warning", warning));
     let templates = templates(client, api).await.context("cannot list ResourceClaimTemplates")?;
     let report = Report::rehearse(manifests, templates, &mut snapshot)?;
     output.print(&report, |style| report.text(&snapshot, style))?;

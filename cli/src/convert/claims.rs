@@ -1,6 +1,7 @@
 //! Writes v1 claims, templates and classes.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
 use gpu_dra_crds::classic::ResourceClass;
@@ -23,11 +24,16 @@ const MAX_SELECTORS: usize = 32;
 const MAX_EXPRESSION: usize = 10 << 10;
 
 pub const ALWAYS_SHARABLE: &str = "sharable: false has no equivalent, and all pods that name one claim share it; give each its own from a template";
+pub const SUITABLE_NODES: &str =
+    "suitableNodes has no equivalent; give its pods that node affinity";
+/// Kubernetes keeps an allocated claim with this one.
+const FINALIZER: &str = "resource.kubernetes.io/delete-protection";
 
 /// The `devices` of a claim's spec.
 struct Devices<'a> {
     library: &'a Library<'a>,
     gaps: &'a mut Vec<Gap>,
+    said: BTreeSet<String>,
     requests: Vec<Value>,
     config: Vec<Value>,
     count: usize,
@@ -134,9 +140,7 @@ pub fn class(
     let driver = &class.driver_name;
     ensure!(driver == classic::DRIVER, "it belongs to driver {driver:?}; see that driver's manual");
     if class.suitable_nodes.is_some() {
-        gaps.push(Gap::Missing(
-            "suitableNodes has no equivalent; give its pods that node affinity".into(),
-        ));
+        gaps.push(Gap::Missing(SUITABLE_NODES.into()));
     }
     match class.parameters_ref.as_ref().map(|it| (&it.name, library.sharable.get(it.name.as_str()))) {
         Some((_, Some(false))) => gaps.push(Gap::Weaker(ALWAYS_SHARABLE.into())),
@@ -146,9 +150,7 @@ pub fn class(
         _ => {}
     }
     if is_installed(class.metadata.name.as_deref().unwrap_or_default()) {
-        gaps.push(Gap::Weaker(format!(
-            "left out: gpu-dra installs the DeviceClasses {GPU_CLASS} and {MIG_CLASS}"
-        )));
+        gaps.push(installed_class());
         return Ok(None);
     }
     let spec =
@@ -156,6 +158,10 @@ pub fn class(
     Ok(Some(
         json!({"apiVersion": API_VERSION, "kind": "DeviceClass", "metadata": metadata(&old["metadata"]), "spec": spec}),
     ))
+}
+
+pub fn installed_class() -> Gap {
+    Gap::Weaker(format!("left out: gpu-dra installs the DeviceClasses {GPU_CLASS} and {MIG_CLASS}"))
 }
 
 fn rough_bytes(slice: &Want) -> Option<u64> {
@@ -176,13 +182,19 @@ fn is_installed(class: &str) -> bool {
 
 impl<'a> Devices<'a> {
     fn new(library: &'a Library<'a>, gaps: &'a mut Vec<Gap>) -> Self {
-        Self { library, gaps, requests: Vec::new(), config: Vec::new(), count: 0 }
+        Self {
+            library,
+            gaps,
+            said: BTreeSet::new(),
+            requests: Vec::new(),
+            config: Vec::new(),
+            count: 0,
+        }
     }
 
     fn weaker(&mut self, what: &str) {
-        let gap = Gap::Weaker(what.into());
-        if !self.gaps.contains(&gap) {
-            self.gaps.push(gap);
+        if self.said.insert(what.into()) {
+            self.gaps.push(Gap::Weaker(what.into()));
         }
     }
 
@@ -269,13 +281,15 @@ fn claim(source: &Source, metadata: Value, claims_metadata: Value, spec: Value) 
 }
 
 /// What people wrote, without what the cluster and the classic controller add to an object.
-fn metadata(old: &Value) -> Value {
+pub fn metadata(old: &Value) -> Value {
     let mut new = united([old].into_iter());
     for field in ["name", "generateName", "namespace", "ownerReferences"] {
         new[field] = old[field].clone();
     }
-    let finalizers: Vec<_> =
-        items(&old["finalizers"]).iter().filter(|it| *it != classic::FINALIZER).collect();
+    let finalizers: Vec<_> = items(&old["finalizers"])
+        .iter()
+        .filter(|it| *it != classic::FINALIZER && *it != FINALIZER)
+        .collect();
     new["finalizers"] = json!(Some(finalizers).filter(|it| !it.is_empty()));
     drop_nulls(&mut new);
     new

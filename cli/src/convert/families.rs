@@ -1,6 +1,6 @@
 //! Finds the slices that name one parent in `gpuClaimName`, and gives them one claim.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpu_dra_model::Key;
 use gpu_dra_planner::Want;
@@ -39,6 +39,18 @@ pub struct Families {
     by_parent: BTreeMap<(Claim, Option<(usize, String)>), usize>,
     /// Each slice's family and request.
     homes: BTreeMap<Claim, (usize, String)>,
+    /// Of the new claims, by whether they are templates and by namespace.
+    names: BTreeMap<(bool, String), Labels>,
+    /// By family.
+    requests: BTreeMap<usize, Labels>,
+}
+
+/// DNS labels that differ from each other.
+#[derive(Default)]
+struct Labels {
+    given: BTreeSet<String>,
+    /// By how a label begins: the last number that was put after one.
+    numbers: BTreeMap<String, usize>,
 }
 
 impl Claim {
@@ -59,12 +71,13 @@ impl Families {
                 families.adopt(pod, entry, source, library);
             }
         }
+        let mut headed = BTreeMap::<_, usize>::new();
+        families.by_parent.keys().for_each(|(parent, _)| *headed.entry(parent).or_default() += 1);
         for ((parent, _), &number) in &families.by_parent {
-            let mut relatives = families.by_parent.keys().filter(|(other, _)| other == parent);
             let family = &mut families.all[number];
             // Each replica gets its own claim from a template, and they all had one GPU.
-            family.is_split = relatives.nth(1).is_some()
-                || (family.source.is_template && !family.parent.is_template);
+            family.is_split =
+                headed[parent] > 1 || (family.source.is_template && !family.parent.is_template);
         }
         families
     }
@@ -107,12 +120,10 @@ impl Families {
                 is_template: source.is_template,
                 key: Key::new(&pod.key.namespace, name),
             };
-            let is_taken = |name: &str| {
-                library.names.contains(&named(name))
-                    || self.all.iter().any(|it| it.source == named(name))
-            };
+            let is_taken = |name: &str| library.names.contains(&named(name));
             let source = if source.is_template || parent.is_template {
-                named(&unique_label(
+                let names = self.names.entry((source.is_template, pod.key.namespace.clone()));
+                named(&names.or_default().add(
                     &format!("{}-{parent_entry}", pod.key.name.trim_end_matches('-')),
                     is_taken,
                 ))
@@ -132,19 +143,26 @@ impl Families {
         }
         let slices = &mut self.all[number].slices;
         let name = if source.is_template { entry } else { &source.key.name };
-        let request = unique_label(name, |name| slices.iter().any(|(taken, _)| taken == name));
+        let request = self.requests.entry(number).or_default().add(name, |_| false);
         slices.push((request.clone(), source.clone()));
         self.homes.insert(slice, (number, request));
         Some(())
     }
 }
 
-/// A DNS label as near to `wanted` as can be.
-fn unique_label(wanted: &str, is_taken: impl Fn(&str) -> bool) -> String {
-    let wanted = wanted.to_lowercase().replace(|it: char| !it.is_ascii_alphanumeric(), "-");
-    let label = |suffix: String| {
-        format!("{}{suffix}", wanted[..wanted.len().min(MAX_NAME - suffix.len())].trim_matches('-'))
-    };
-    let suffixes = [String::new()].into_iter().chain((2..).map(|number| format!("-{number}")));
-    suffixes.map(label).find(|name| !is_taken(name)).unwrap_or_default()
+impl Labels {
+    /// A new one, as near to `wanted` as can be.
+    fn add(&mut self, wanted: &str, is_taken: impl Fn(&str) -> bool) -> String {
+        let wanted = wanted.to_lowercase().replace(|it: char| !it.is_ascii_alphanumeric(), "-");
+        let cut = |room: usize| wanted[..wanted.len().min(MAX_NAME - room)].trim_matches('-');
+        let number = self.numbers.entry(cut(8).into()).or_insert(1);
+        let mut label = cut(0).to_owned();
+        while self.given.contains(&label) || is_taken(&label) {
+            *number += 1;
+            let suffix = format!("-{number}");
+            label = format!("{}{suffix}", cut(suffix.len()));
+        }
+        self.given.insert(label.clone());
+        label
+    }
 }

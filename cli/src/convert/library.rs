@@ -12,11 +12,14 @@ use gpu_dra_crds::{
 use gpu_dra_model::{Cause, Key, Parameters};
 use serde_json::{Value, json};
 
+use super::{Gap, versions};
 use crate::files::Document;
 use crate::files::typed::{ResourceClaimTemplate, strictly};
 use crate::json::text;
 
 pub struct Input {
+    /// The file, for messages.
+    pub source: String,
     pub title: String,
     pub key: Key,
     pub object: Value,
@@ -29,7 +32,9 @@ pub enum Role {
     Class(ResourceClass),
     /// With their `sharable`.
     ClassParameters(bool),
-    /// Another part of classic DRA.
+    /// Of a version between classic DRA and `v1`: what it becomes, and what is lost.
+    Upgraded(Option<Value>, Vec<Gap>),
+    /// Something that only its own version has, or that drivers write.
     Obsolete,
     Other,
 }
@@ -84,7 +89,7 @@ impl Input {
             matches!(role, Role::Other) || !name.is_empty(),
             "{source} has a {kind} without metadata.name"
         );
-        Ok(Self { title, key, object, role })
+        Ok(Self { source, title, key, object, role })
     }
 }
 
@@ -101,7 +106,20 @@ impl Role {
             |is_template, spec| Ok(Self::Claim(Source { is_template, key: key.clone() }, spec));
         let bare = json!({"name": key.name});
         match (version.split('/').next().unwrap_or_default(), kind) {
-            _ if version == "resource.k8s.io/v1" => Ok(Self::Other),
+            _ if version == "resource.k8s.io/v1" => {
+                versions::check_not_classic(object).map(|()| Self::Other)
+            }
+            // Kubernetes 1.34 still serves it in `v1alpha3` only.
+            ("resource.k8s.io", "DeviceTaintRule") => Ok(Self::Other),
+            (_, "ResourceSlice" | "PodSchedulingContext") if versions::is_between(version) => {
+                Ok(Self::Obsolete)
+            }
+            _ if versions::is_between(version) => {
+                versions::upgrade(object).map(|(new, gaps)| Self::Upgraded(new, gaps))
+            }
+            ("resource.k8s.io", _) if !version.ends_with("/v1alpha2") => bail!(
+                "its apiVersion must be resource.k8s.io/v1alpha2, v1alpha3, v1beta1, v1beta2 or v1"
+            ),
             (DRIVER, "GpuClaimParameters") => {
                 parameters(Parameters::gpus(&strictly::<GpuClaimParameters>(object, bare)?.spec))
             }
@@ -124,7 +142,7 @@ impl Role {
                 claim(true, strictly::<ResourceClaimTemplate>(object, bare)?.spec.spec)
             }
             (NODE_STATE_GROUP, _) => Ok(Self::Obsolete),
-            ("resource.k8s.io", _) if version.ends_with("/v1alpha2") => Ok(Self::Obsolete),
+            ("resource.k8s.io", _) => Ok(Self::Obsolete),
             _ => Ok(Self::Other),
         }
     }
@@ -156,7 +174,7 @@ impl<'a> Library<'a> {
                 Role::ClassParameters(sharable) => {
                     _ = library.sharable.insert(&key.name, *sharable)
                 }
-                Role::Obsolete | Role::Other => {}
+                Role::Upgraded(..) | Role::Obsolete | Role::Other => {}
             }
             let sources = [false, true].map(|is_template| Source { is_template, key: key.clone() });
             library
@@ -171,10 +189,12 @@ impl<'a> Library<'a> {
         Some((reference.kind.clone(), Key::new(&source.key.namespace, &reference.name)))
     }
 
-    pub fn is_named_by_a_class(&self, parameters: &str) -> bool {
+    /// The names of the parameters that the classes refer to.
+    pub fn class_parameters(&self) -> BTreeSet<&str> {
         self.classes
             .values()
-            .any(|class| class.parameters_ref.as_ref().is_some_and(|it| it.name == parameters))
+            .filter_map(|class| Some(&*class.parameters_ref.as_ref()?.name))
+            .collect()
     }
 
     /// Or why that cannot be told.

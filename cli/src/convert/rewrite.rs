@@ -112,7 +112,7 @@ impl Rewrite<'_> {
 
     /// A container's `resources.claims`.
     fn references(&self, container: &str, old: &[Value], gaps: &mut Vec<Gap>) -> Vec<Value> {
-        let (mut new, mut parents) = (Vec::new(), Vec::new());
+        let (mut new, mut parents, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
         let mut requests = BTreeMap::<&Source, (&Family, BTreeSet<&str>)>::new();
         for reference in old {
             let reference = match self.fates.get(text(reference, "/name")) {
@@ -128,7 +128,7 @@ impl Rewrite<'_> {
                         .insert(request);
                 }
                 Some((entry, Fate::Parent(families))) => parents.push((entry, families)),
-                _ if new.contains(&reference) => {}
+                _ if !seen.insert(reference.to_string()) => {}
                 _ => new.push(reference),
             }
         }

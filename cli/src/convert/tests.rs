@@ -422,3 +422,150 @@ fn a_mistake_is_an_error_and_a_name_cannot_leave_its_comment() {
     let latin1 = b"{apiVersion: v1, kind: ConfigMap, data: {name: Caf\xe9}}";
     attempt(latin1).unwrap().says(Answer::No, "save the file as UTF-8");
 }
+
+/// A claim, a template and a class in this version.
+fn in_version(version: &str, request: &Value) -> Value {
+    let opaque = |version: &str| {
+        let parameters =
+            json!({"apiVersion": version, "kind": "GpuConfig", "sharing": {"strategy": "MPS"}});
+        json!([{"opaque": {"driver": "gpu.nvidia.com", "parameters": parameters}}])
+    };
+    let config = opaque(if version == "v1alpha3" {
+        "gpu.nvidia.com/v1alpha1"
+    } else {
+        "resource.nvidia.com/v1beta1"
+    });
+    let either =
+        json!({"name": "either", "firstAvailable": [{"name": "a", "deviceClassName": "team"}]});
+    let constraints = json!([{"matchAttribute": "gpu.nvidia.com/productName"}]);
+    let spec = json!({"devices": {"requests": [request, either], "constraints": constraints, "config": config}});
+    let object = |kind: &str, spec: &Value| json!({"apiVersion": format!("resource.k8s.io/{version}"), "kind": kind, "metadata": {"name": "team"}, "spec": spec});
+    json!([
+        object("ResourceClaim", &spec),
+        object("ResourceClaimTemplate", &json!({"metadata": {"labels": {"a": "b"}}, "spec": spec})),
+        object(
+            "DeviceClass",
+            &json!({"selectors": [{"cel": {"expression": "true"}}], "config": config})
+        ),
+    ])
+}
+
+/// One request, as it was written until `v1beta1` and as it is since.
+fn requests() -> (Value, Value) {
+    let exactly = json!({
+        "deviceClassName": "team", "allocationMode": "ExactCount", "count": 2, "adminAccess": false,
+        "selectors": [{"cel": {"expression": "true"}}], "tolerations": [{"operator": "Exists"}],
+    });
+    let mut flat = exactly.clone();
+    flat["name"] = "gpu".into();
+    (flat, json!({"name": "gpu", "exactly": exactly}))
+}
+
+#[test]
+fn f29_every_version_since_classic_dra_becomes_the_same_v1() {
+    let (flat, nested) = requests();
+    let expected = in_version("v1", &nested);
+    for (version, request) in
+        [("v1alpha3", &flat), ("v1beta1", &flat), ("v1beta2", &nested), ("v1", &nested)]
+    {
+        let old = in_version(version, request);
+        let typed_list = json!({"apiVersion": old[0]["apiVersion"], "kind": "ResourceClaimList",
+                                "items": [{"metadata": old[0]["metadata"], "spec": old[0]["spec"]}]});
+        let list =
+            json!({"apiVersion": "v1", "kind": "List", "items": [typed_list, old[1], old[2]]});
+        for file in [old, list] {
+            let outcome = of(file);
+            assert!(!outcome.text.contains('#'), "{}", outcome.text);
+            assert_eq!(
+                (json!(outcome.objects), outcome.answer),
+                (expected.clone(), Answer::Yes),
+                "{version}"
+            );
+        }
+    }
+}
+
+#[test]
+fn f29_an_exported_beta_claim_loses_what_the_cluster_added() {
+    let (flat, nested) = requests();
+    let mut old = in_version("v1beta1", &flat);
+    old[0]["metadata"] = json!({"name": "team", "uid": "u", "finalizers": ["resource.kubernetes.io/delete-protection"]});
+    old[0]["status"] = json!({"reservedFor": []});
+    old[0]["spec"]["devices"]["requests"][1]["deviceClassName"] = "".into();
+    old[1]["spec"]["metadata"]["creationTimestamp"] = Value::Null;
+    assert_eq!(json!(of(old.clone()).objects), in_version("v1", &nested));
+
+    old[0]["metadata"]["annotations"] = json!({"resource.kubernetes.io/pod-claim-name": "gpu"});
+    assert_eq!(of(old).says(Answer::Yes, "made it from a template").objects.len(), 2);
+}
+
+#[test]
+fn f29_what_an_older_version_loses_or_gets_wrong_is_named() {
+    let old = in_version("v1alpha3", &requests().0).to_string();
+    for (from, to, answer, words) in [
+        (
+            "{\"devices\"",
+            "{\"controller\":\"a.b\",\"devices\"",
+            Answer::Yes,
+            "controller \"a.b\" has no",
+        ),
+        (
+            "\"spec\":{\"config\"",
+            "\"spec\":{\"suitableNodes\":{},\"config\"",
+            Answer::No,
+            "node affinity",
+        ),
+        ("\"adminAccess\":false", "\"adminAccess\":true", Answer::Yes, "admin-access=true"),
+        ("MPS", "None", Answer::No, "its config would be refused: sharing.strategy"),
+        (
+            "{\"name\":\"team\"}",
+            "{\"name\":\"gpu.nvidia.com\"}",
+            Answer::No,
+            "left out: gpu-dra installs",
+        ),
+        ("\"DeviceClass\"", "\"ResourceSlice\"", Answer::No, "leave it out"),
+        ("\"DeviceClass\"", "\"DeviceTaintRule\"", Answer::Yes, "v1alpha3\nkind: DeviceTaintRule"),
+    ] {
+        edited(&old, from, to).says(answer, words);
+    }
+    for (from, to, words) in [
+        ("\"count\"", "\"cuont\"", "there is no field spec.devices.requests[0].cuont;"),
+        ("\"count\":2", "\"count\":\"2\"", "spec.devices.requests[0].count: invalid type"),
+        ("v1alpha3", "v1beta2", "there is no field spec.devices.requests[0].adminAccess;"),
+        (
+            "v1alpha3",
+            "v1beta3",
+            "must be resource.k8s.io/v1alpha2, v1alpha3, v1beta1, v1beta2 or v1",
+        ),
+        ("\"DeviceClass\"", "\"ResourceClass\"", "its version has no such kind"),
+    ] {
+        let error = format!("{:#}", attempt(old.replace(from, to)).unwrap_err());
+        assert!(error.contains(words), "{error}");
+    }
+    for spec in [
+        json!(null),
+        json!(1),
+        json!([]),
+        json!({"spec": 1}),
+        json!({"devices": {"requests": [1]}}),
+    ] {
+        for kind in ["ResourceClaim", "ResourceClaimTemplate", "DeviceClass"] {
+            let object = json!({"apiVersion": "resource.k8s.io/v1beta1", "kind": kind, "metadata": {"name": "a"}, "spec": spec});
+            assert_eq!(attempt(object.to_string()).is_ok(), spec.is_null(), "{object}");
+        }
+    }
+}
+
+/// Work that grows with the square of these pods would take many minutes.
+#[test]
+fn f51_thousands_of_workloads_of_one_name_each_get_their_own_claim() {
+    let mut objects = parse(PARTITIONED.as_bytes()).unwrap();
+    let pod = objects.pop().unwrap();
+    objects.extend(std::iter::repeat_n(pod, 2000));
+    let documents = objects.into_iter().map(|object| Document { source: "FILE".into(), object });
+
+    let converted = convert(documents.collect(), None).unwrap();
+
+    let titles: BTreeSet<_> = converted.iter().map(|it| &it.title).collect();
+    assert_eq!(titles.iter().filter(|it| it.contains("assistant-board")).count(), 2000);
+}

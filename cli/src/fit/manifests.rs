@@ -18,7 +18,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::pod_spec::{CONVERT, asks_for_devices, named_by, pod_spec};
+use super::pod_spec::{asks_for_devices, named_by, pod_spec};
+use crate::convert::for_cluster;
 use crate::files::Document;
 use crate::files::typed::{ResourceClaimTemplate, strictly};
 use crate::json::{drop_nulls, items, text};
@@ -32,8 +33,19 @@ pub struct Manifests {
     /// The specs of their claims.
     templates: BTreeMap<Key, Value>,
     claims: BTreeMap<Key, Value>,
-    /// Their specs, in the files' order.
-    pods: Vec<(Key, Value)>,
+    /// In the files' order.
+    pods: Vec<Pods>,
+    pod_count: usize,
+    /// Where each Pod is in `pods`, since a later one of its name replaces it.
+    bare_pods: BTreeMap<Key, usize>,
+    /// Of what had to be converted.
+    pub warnings: Vec<String>,
+}
+
+/// A Pod, or a workload's replicas. Those are named `NAME#1` and so on, which no real pod can be.
+struct Pods {
+    names: Vec<Key>,
+    spec: Value,
 }
 
 /// A workload to place, with the objects that come into being just before.
@@ -41,8 +53,10 @@ type Arrival = (WorkloadId, Vec<Object>);
 
 impl Manifests {
     pub fn of(documents: Vec<Document>, default_namespace: &str, api: DraApi) -> Result<Self> {
-        let (templates, claims) = Default::default();
-        let mut manifests = Self { api, settings: Vec::new(), templates, claims, pods: Vec::new() };
+        let (documents, warnings) = for_cluster(documents, default_namespace, api)?;
+        let (settings, templates, claims, pods, pod_count, bare_pods) = Default::default();
+        let mut manifests =
+            Self { api, settings, templates, claims, pods, pod_count, bare_pods, warnings };
         for (number, Document { source, mut object }) in documents.into_iter().enumerate() {
             drop_nulls(&mut object);
             let field = |pointer| Some(text(&object, pointer)).filter(|it| !it.is_empty());
@@ -68,11 +82,6 @@ impl Manifests {
         let own = |namespace: &str| json!({"namespace": namespace, "name": key.name, "resourceVersion": newest});
         let is_v1 = self.api == DraApi::V1;
         match (version.split('/').next().unwrap_or_default(), kind) {
-            (group, _)
-                if is_v1 && (group == DRIVER || version == DraApi::Classic.api_version()) =>
-            {
-                bail!(CONVERT)
-            }
             ("v1", "Pod") => self.add_pods(&key, spec, None),
             ("v1", "ReplicationController")
             | ("apps", "Deployment" | "ReplicaSet" | "StatefulSet") => self.add_pods(
@@ -142,27 +151,25 @@ impl Manifests {
         Ok(())
     }
 
-    /// A workload's pods are named `NAME#1` and so on, which no real pod can be.
     fn add_pods(&mut self, key: &Key, spec: &Value, replicas: Option<usize>) -> Result<()> {
         let spec = pod_spec(spec, self.api)?;
-        let Some(replicas) = replicas else {
-            self.pods.retain(|(other, _)| other != key);
-            self.pods.push((key.clone(), spec));
-            return Ok(());
-        };
-        ensure!(
-            self.pods.len().saturating_add(replicas) <= MAX_PODS,
-            "at most {MAX_PODS} pods can be tried at once"
-        );
-        self.pods.extend((1..=replicas).map(|number| {
-            (Key::new(&key.namespace, &format!("{}#{number}", key.name)), spec.clone())
-        }));
+        if replicas.is_none()
+            && let Some(earlier) = self.bare_pods.insert(key.clone(), self.pods.len())
+        {
+            self.pods[earlier].names.clear();
+            self.pod_count -= 1;
+        }
+        self.pod_count = self.pod_count.saturating_add(replicas.unwrap_or(1));
+        ensure!(self.pod_count <= MAX_PODS, "at most {MAX_PODS} pods can be tried at once");
+        let replica = |number| Key::new(&key.namespace, &format!("{}#{number}", key.name));
+        let names = replicas.map_or(vec![key.clone()], |count| (1..=count).map(replica).collect());
+        self.pods.push(Pods { names, spec });
         Ok(())
     }
 
     /// Gives the pods their priorities, as the API server would.
     pub fn set_priorities(&mut self, classes: &[PriorityClass]) {
-        for (_, spec) in &mut self.pods {
+        for Pods { spec, .. } in &mut self.pods {
             let is_own = |class: &&PriorityClass| match spec["priorityClassName"].as_str() {
                 None | Some("") => class.global_default == Some(true),
                 name => class.metadata.name.as_deref() == name,
@@ -187,7 +194,8 @@ impl Manifests {
         }
         let is_new = |id| !existing.contains(&id);
         let (mut workloads, mut named) = (Vec::new(), BTreeSet::new());
-        for (key, spec) in &self.pods {
+        let pods = self.pods.iter().flat_map(|it| it.names.iter().map(|key| (key, &it.spec)));
+        for (key, spec) in pods {
             let entries = items(&spec["resourceClaims"]).iter();
             named.extend(entries.map(|entry| {
                 Key::new(&key.namespace, named_by(entry, "resourceClaimName", self.api))

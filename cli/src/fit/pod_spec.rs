@@ -1,6 +1,6 @@
 //! Reads what a pod's spec asks for. No I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use gpu_dra_crds::DraApi;
@@ -9,9 +9,6 @@ use gpu_dra_v1::names::{GPU_RESOURCE, MIG_RESOURCE_PREFIX};
 use serde_json::{Value, json};
 
 use crate::json::{items, text};
-
-pub const CONVERT: &str = "it is written for classic DRA, and this cluster serves resource.k8s.io/v1; \
-                       try `kubectl gpu convert -f FILE | kubectl gpu fit -f -`";
 
 /// The claim or template that an entry of `resourceClaims` names in this field, or nothing.
 pub fn named_by<'a>(entry: &'a Value, field: &str, api: DraApi) -> &'a str {
@@ -35,7 +32,6 @@ pub fn pod_spec(given: &Value, api: DraApi) -> Result<Value> {
     ensure!(given["containers"].is_array(), "its pod has no list of containers");
     let entries = items(&given["resourceClaims"]);
     for entry in entries {
-        ensure!(api == DraApi::Classic || entry["source"].is_null(), CONVERT);
         let is_given = |field| !named_by(entry, field, api).is_empty();
         let source = if api == DraApi::Classic { "source." } else { "" };
         ensure!(
@@ -44,13 +40,14 @@ pub fn pod_spec(given: &Value, api: DraApi) -> Result<Value> {
             "{entry} in resourceClaims needs a name, and either {source}resourceClaimName or {source}resourceClaimTemplateName"
         );
     }
+    let names: BTreeSet<_> = entries.iter().map(|entry| text(entry, "/name")).collect();
     let mut spec = given.clone();
     for list in ["initContainers", "containers"] {
         let containers = spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
         for resources in containers.filter_map(|container| container.get_mut("resources")) {
             for used in items(&resources["claims"]).iter().map(|it| &it["name"]) {
                 ensure!(
-                    entries.iter().any(|it| it["name"] == *used),
+                    used.as_str().is_some_and(|name| names.contains(name)),
                     "a container uses claim {used}, which the pod's resourceClaims lack"
                 );
             }

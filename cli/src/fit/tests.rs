@@ -260,7 +260,7 @@ fn on_v1_claims_and_plain_requests_draw_on_the_same_slices() {
 }
 
 #[test]
-fn on_v1_a_mistake_is_named_and_classic_manifests_are_sent_to_convert() {
+fn on_v1_a_mistake_is_named() {
     for (from, to, words) in [
         (
             "deviceClassName",
@@ -268,19 +268,45 @@ fn on_v1_a_mistake_is_named_and_classic_manifests_are_sent_to_convert() {
             "there is no field spec.spec.devices.requests[0].exactly.className",
         ),
         ("kind: Deployment", "kind: DaemonSet", "cannot be counted"),
-        (
-            "resourceClaimTemplateName: half",
-            "source: {resourceClaimTemplateName: half}",
-            "kubectl gpu convert",
-        ),
         ("resourceClaimTemplateName", "template", "either resourceClaimName or"),
         (
             V1_WORKLOAD,
-            WORKLOAD,
-            "MigDeviceClaimParameters half in FILE: it is written for classic DRA",
+            &WORKLOAD.replace("Parameters, name: half", "Parameters, name: none"),
+            "MigDeviceClaimParameters half in FILE cannot be converted for this cluster",
         ),
     ] {
         let text = fit_on(DraApi::V1, V1_WORKLOAD.replace(from, to));
         assert!(text.starts_with("error: ") && text.contains(words), "{to}: {text}");
     }
+}
+
+#[test]
+fn f29_on_v1_every_version_gets_the_same_answer_and_classic_dra_refuses_the_newer() {
+    let flat = V1_WORKLOAD
+        .replace("exactly: {deviceClassName: mig.nvidia.com}", "deviceClassName: mig.nvidia.com");
+    let wrapped = V1_WORKLOAD
+        .replace("resourceClaimTemplateName: half", "source: {resourceClaimTemplateName: half}");
+    for (version, text) in
+        [("v1alpha3", &*flat), ("v1beta1", &flat), ("v1beta2", V1_WORKLOAD), ("v1", &wrapped)]
+    {
+        let text = text.replace("k8s.io/v1\n", &format!("k8s.io/{version}\n"));
+        assert_eq!(fit_on(DraApi::V1, &text), fit_on(DraApi::V1, V1_WORKLOAD), "{version}");
+        let refusal = fit(&text);
+        let cause = format!(
+            "error: ResourceClaimTemplate half in FILE: it is written for resource.k8s.io/{version},"
+        );
+        assert!(refusal.starts_with(&cause) && refusal.contains("--context"), "{refusal}");
+    }
+    let classic = fit_on(DraApi::V1, WORKLOAD);
+    assert!(
+        classic.contains("slice: 2g.12gb at") && classic.ends_with("1 of 3 would wait.\n"),
+        "{classic}"
+    );
+}
+
+#[test]
+fn a_pod_that_is_given_twice_counts_once() {
+    let train = V1_WORKLOAD.split("---\n").nth(2).unwrap();
+    let text = fit_on(DraApi::V1, format!("{V1_WORKLOAD}---\n{train}"));
+    assert!(text.contains("pod/train     -") && text.ends_with("1 of 3 would wait.\n"), "{text}");
 }

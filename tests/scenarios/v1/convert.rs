@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use gpu_dra_e2e::{build, manifests, prelude::*};
 
 use crate::examples::{self, devices, mixed, names, replicas, spread};
+use crate::plugin::{assert_says, succeed};
 use crate::sharing::served;
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -24,8 +25,13 @@ pub fn scenarios() -> Vec<Scenario> {
             gpu_test6_and_gpu_test_mps_run,
         ]);
     }
+    if dev_cluster::shared(FIELD_INPUT).is_ok() {
+        all.extend(scenarios![V1Kubelets: f29_a_v1beta1_manifest_fits_and_runs_once_converted]);
+    }
     all
 }
+
+const FIELD_INPUT: &str = "field-inputs/v1beta1-template.yaml";
 
 /// What is printed and what is said, by a run that must end with `code`. No cluster is in reach.
 async fn convert(world: &World, file: &Path, code: i32) -> Result<(String, String)> {
@@ -74,6 +80,22 @@ async fn the_classic_examples_run(world: &World) -> Result<()> {
         names(&devices(world, &["fine-tune/main", "classify/main"]).await?),
         ["3g.40gb", "1g.10gb"]
     );
+    world.leave_nothing().await
+}
+
+async fn f29_a_v1beta1_manifest_fits_and_runs_once_converted(world: &World) -> Result<()> {
+    world.start_agent("n1", &Spec::new().mig_gpus(1, models::A100_SXM4_80GB)).await?;
+    let file = dev_cluster::shared(FIELD_INPUT)?;
+    let fit = ["fit", "-f", file.to_str().context("not UTF-8")?];
+    let foretold = world.until("it to fit", async || succeed(world, &fit).await).await?;
+    assert_says(&foretold, "pod/old-api   n1     g: 3g.40gb");
+
+    let (printed, said) = convert(world, &file, 0).await?;
+    assert_eq!(said, "");
+    world.apply_yaml(&printed).await?;
+
+    world.running("old-api").await?;
+    assert_says(&world.exec("old-api", "main", &["nvidia-smi", "-L"]).await?, "MIG 3g.40gb");
     world.leave_nothing().await
 }
 

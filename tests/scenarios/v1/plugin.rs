@@ -65,10 +65,9 @@ async fn fit_foretells_what_the_scheduler_can_place_and_changes_nothing(
     std::fs::write(world.cluster().dir().join("again.json"), again.to_string())?;
     let text = answer_no(world, &[&fit[..4], &["again.json"]].concat()).await?;
     assert!(text.contains("3g.40gb") && !text.contains("MissingClaim"), "{text}");
-    assert_says(
-        &refusal(world, &["fit", "-f", &example("mig-slices")]).await?,
-        "kubectl gpu convert",
-    );
+    let classic = world.kubectl_gpu(&[&fit[..4], &[&*example("mig-slices")]].concat()).await?;
+    assert_says(&String::from_utf8(classic.stderr)?, "as `kubectl gpu convert` prints them");
+    assert_says(&String::from_utf8(classic.stdout)?, "pod/fine-tune (exists)");
     Ok(())
 }
 
