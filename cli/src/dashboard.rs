@@ -7,6 +7,7 @@
 //! Searching and paging happen here, so that the browser's work does not grow with the cluster.
 
 mod feed;
+mod found;
 mod map;
 mod overview;
 mod page;

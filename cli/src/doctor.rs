@@ -1,5 +1,6 @@
 //! `kubectl gpu doctor`: gather the facts, judge them, and print each finding with its remedy.
 
+mod daemons;
 mod devices;
 mod facts;
 mod gates;
@@ -70,8 +71,8 @@ impl Report {
             ("scheduler", scheduler::check(facts)),
             ("crds", Some(installation::definitions(facts))),
             ("class", class),
-            ("controller", api.map(|_| installation::controller(facts))),
-            ("agents", Some(nodes::agents(facts))),
+            ("controller", api.map(|_| daemons::controller(facts))),
+            ("agents", Some(daemons::agents(facts))),
             ("driver", Some(nodes::driver(facts))),
             ("slices", slices),
             ("ledgers", api.map(|_| nodes::ledgers(facts))),

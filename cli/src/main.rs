@@ -12,6 +12,7 @@ mod files;
 mod fit;
 mod json;
 mod layout;
+mod mirror;
 mod output;
 mod profiles;
 mod status;

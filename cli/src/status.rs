@@ -5,28 +5,28 @@ pub mod report;
 mod tests;
 pub mod text;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::io::Write;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use backon::ExponentialBuilder;
 use futures::StreamExt;
-use gpu_dra_crds::NodeAllocationState;
-use kube::core::DeserializeGuard;
-use kube::runtime::WatchStreamExt;
-use kube::runtime::watcher::{self, Event, watcher};
+use gpu_dra_crds::{DraApi, NodeAllocationState};
+use gpu_dra_kube::{Advisor, Change, Kind, Object};
+use gpu_dra_model::Node;
+use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep_until};
 
-use crate::connect::{explain, node_states, readable, unknown_node};
+use crate::connect::{explain, list, node_states, readable, unknown_node};
+use crate::daemons::monitor::Monitor;
+use crate::mirror::{Loss, mirror};
 use crate::output::{self, complain};
 use report::Report;
 
 /// Changes come in bursts, and are drawn together.
 const GATHER: Duration = Duration::from_millis(200);
-const WATCH_BACKOFF: ExponentialBuilder =
-    ExponentialBuilder::new().with_max_delay(Duration::from_secs(1)).without_max_times();
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -40,6 +40,13 @@ pub struct Options {
     output: output::Options,
 }
 
+/// What has been read. Only the NodeAllocationStates are a must.
+struct Cluster {
+    states: Vec<Arc<NodeAllocationState>>,
+    nodes: Result<Vec<Arc<Node>>, String>,
+    daemons: Monitor,
+}
+
 pub async fn run(client: Client, namespace: Option<String>, options: Options) -> Result<()> {
     let states = node_states(&client).await?;
     if let Some(missing) =
@@ -50,17 +57,17 @@ pub async fn run(client: Client, namespace: Option<String>, options: Options) ->
     if states.is_empty() {
         complain("warning", "no node has reported its GPUs; `kubectl gpu doctor` says why");
     }
-    let report = |mut states: Vec<NodeAllocationState>| {
-        states
-            .retain(|state| options.nodes.is_empty() || options.nodes.contains(&state.name_any()));
-        let mut report = Report::of(states);
+    let cluster = Cluster::read(&client, states).await;
+    let report = |cluster: &Cluster| {
+        let mut report = cluster.report(&options.nodes);
         namespace.iter().for_each(|namespace| report.keep_namespace(namespace));
         report
     };
     if options.watch {
-        return watch(client, options.output, report).await;
+        return watch(client, cluster, options.output, report).await;
     }
-    let (had_nodes, report) = (!states.is_empty(), report(states));
+    cluster.doubts().iter().for_each(|doubt| complain("warning", doubt));
+    let (had_nodes, report) = (!cluster.states.is_empty(), report(&cluster));
     if let Some(namespace) = namespace.filter(|_| had_nodes && report.nodes.is_empty()) {
         complain(
             "warning",
@@ -70,52 +77,97 @@ pub async fn run(client: Client, namespace: Option<String>, options: Options) ->
     options.output.print(&report, |style| text::draw(&report, style))
 }
 
+impl Cluster {
+    async fn read(client: &Client, states: Vec<NodeAllocationState>) -> Self {
+        let nodes = Api::all(client.clone());
+        let (api, nodes) = tokio::join!(DraApi::discover(client), list(&nodes));
+        let mut cluster = Self {
+            states: Vec::new(),
+            nodes: nodes
+                .map(|it| it.into_iter().map(Arc::new).collect())
+                .map_err(|it| explain(&it)),
+            daemons: Monitor::new(client, api.ok().flatten()),
+        };
+        cluster.set_states(states.into_iter().map(Arc::new).collect());
+        cluster.daemons.settle().await;
+        cluster
+    }
+
+    fn set_states(&mut self, states: Vec<Arc<NodeAllocationState>>) {
+        let namespaces = states.iter().filter_map(|it| it.metadata.namespace.as_deref());
+        namespaces.for_each(|namespace| self.daemons.follow(namespace));
+        self.states = states;
+    }
+
+    /// Of the nodes with these names, or else of all.
+    fn report(&self, names: &[String]) -> Report {
+        let states = self.states.iter().map(|it| NodeAllocationState::clone(it));
+        let states = states.filter(|it| names.is_empty() || names.contains(&it.name_any()));
+        let advisor = self.nodes.as_ref().ok().map(|nodes| {
+            // What is in the way on a Node does not depend on the API.
+            let mut advisor = Advisor::new(DraApi::Classic);
+            let nodes = nodes.iter().map(|it| Node::clone(it).into());
+            advisor.observe(Change::Listed(Kind::Node, nodes.collect()));
+            let states = states.clone().map(Object::from);
+            advisor.observe(Change::Listed(Kind::NodeState, states.collect()));
+            advisor
+        });
+        let (mut report, health) = (Report::of(states), self.daemons.health());
+        for node in &mut report.nodes {
+            let obstacle = advisor.as_ref().and_then(|it| it.node_obstacle(&node.name));
+            node.complete(health.agent(&node.namespace, &node.name), obstacle);
+        }
+        Report { controller_down: health.controller, ..report }
+    }
+
+    fn doubts(&self) -> Vec<String> {
+        let unread = self.nodes.as_ref().err().into_iter();
+        let unread = unread.map(|cause| format!("cannot tell which Nodes take pods: {cause}"));
+        unread.chain(self.daemons.health().doubts).collect()
+    }
+}
+
 /// Ends only when nobody reads any more.
 async fn watch(
     client: Client,
+    mut cluster: Cluster,
     output: output::Options,
-    report: impl Fn(Vec<NodeAllocationState>) -> Report,
+    report: impl Fn(&Cluster) -> Report,
 ) -> Result<()> {
-    let api = Api::<DeserializeGuard<NodeAllocationState>>::all(client);
-    let backoff = watcher::ExponentialBackoff::from(WATCH_BACKOFF);
-    let mut events = watcher(api, watcher::Config::default()).backoff(backoff).boxed();
-    let key = |state: &DeserializeGuard<NodeAllocationState>| (state.namespace(), state.name_any());
-    let (mut states, mut listed) = (BTreeMap::new(), BTreeMap::new());
-    let (mut shown, mut draw_at, mut is_cut_off) = (None, None, false);
+    let mut states = mirror(Api::all(client.clone()), Config::default(), readable);
+    let mut nodes = mirror(Api::<Node>::all(client), Config::default(), Some);
+    let (mut shown, mut warned) = (None, BTreeSet::new());
+    let (mut draw_at, mut loss) = (Some(Instant::now()), None::<Loss>);
     loop {
-        let event = tokio::select! {
-            Some(event) = events.next() => event,
+        tokio::select! {
+            Some(listed) = states.next() => {
+                loss = listed.map(|states| cluster.set_states(states)).err();
+            }
+            Some(listed) = nodes.next() => match listed {
+                // What was read last is better than nothing, and the loss of the states tells of it.
+                Err(_) if cluster.nodes.is_ok() => {}
+                listed => cluster.nodes = listed.map_err(|loss| loss.cause),
+            },
+            () = cluster.daemons.changed() => {}
             () = sleep_until(draw_at.unwrap_or_else(Instant::now)), if draw_at.is_some() => {
                 draw_at = None;
-                let report = report(states.values().flatten().cloned().collect());
+                let report = report(&cluster);
                 let text = output.render(&report, |style| text::draw(&report, style))?;
-                if shown.as_ref() != Some(&text)
-                    && write!(std::io::stdout(), "{}{text}", output.separator(shown.is_none())).is_err()
-                {
-                    return Ok(());
+                if loss.is_none() && shown.as_ref() != Some(&text) {
+                    let separator = output.separator(shown.is_none());
+                    if write!(std::io::stdout(), "{separator}{text}").is_err() {
+                        return Ok(());
+                    }
+                    shown = Some(text);
                 }
-                shown = Some(text);
-                continue;
-            }
-        };
-        let was_cut_off = std::mem::replace(&mut is_cut_off, event.is_err());
-        match event {
-            Ok(Event::Apply(state)) => drop(states.insert(key(&state), readable(state))),
-            Ok(Event::Delete(state)) => drop(states.remove(&key(&state))),
-            Ok(Event::InitDone) => states = std::mem::take(&mut listed),
-            Ok(Event::InitApply(state)) => {
-                listed.insert(key(&state), readable(state));
-                continue;
-            }
-            Ok(Event::Init) => {
-                (listed, is_cut_off) = (BTreeMap::new(), was_cut_off);
-                continue;
-            }
-            Err(_) if was_cut_off => continue,
-            Err(error) => {
-                let cause = explain(&error);
-                let stale = format!("this may be out of date until the watch is back: {cause}");
-                complain("warning", &stale);
+                let warnings = match &loss {
+                    Some(Loss { since, cause }) => [format!(
+                        "this may be out of date: it is as of {since:.0}, until the watch is back: {cause}"
+                    )].into(),
+                    None => BTreeSet::from_iter(cluster.doubts()),
+                };
+                warnings.difference(&warned).for_each(|warning| complain("warning", warning));
+                warned = warnings;
                 continue;
             }
         }

@@ -33,6 +33,9 @@ pub const LEASE: &str = "gpu-dra-controller";
 /// The NodeAllocationState condition that decides whether a node takes claims.
 pub const READY: &str = "Ready";
 
+/// Why a node is not ready after its agent was asked to stop.
+pub const STOPPED_REASON: &str = "Stopped";
+
 /// The condition on claim parameters that says whether any GPU could ever serve them.
 pub const SATISFIABLE: &str = "Satisfiable";
 

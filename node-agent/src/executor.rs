@@ -7,6 +7,7 @@ mod gpus;
 mod kubelet;
 mod metrics;
 mod restart;
+mod stop;
 mod usage;
 mod v1;
 
@@ -82,7 +83,7 @@ pub async fn run(options: &Options, node: &str) -> anyhow::Result<()> {
     let executor = Executor {
         host: Arc::new(host),
         gpus: BTreeMap::new(),
-        api,
+        api: api.clone(),
         calls: calls.clone(),
         events,
         metrics,
@@ -97,6 +98,7 @@ pub async fn run(options: &Options, node: &str) -> anyhow::Result<()> {
         () = allocations => false,
         () = calls.clone().serve(options.plugin(dra_api)) => false,
         () = async { stop.await; calls.drain(DRAIN).await } => {
+            api.report_stop(&options.namespace).await;
             info!("stopped");
             return Ok(());
         }

@@ -20,6 +20,7 @@ mod names;
 mod protocol;
 mod reason;
 mod settings;
+mod stopped;
 
 pub use agent::Agent;
 pub use checkpoint::{Checkpoint, CheckpointError};
@@ -29,3 +30,4 @@ pub use names::is_plain_uid;
 pub use protocol::*;
 pub use reason::NodeReason;
 pub use settings::NodeSettings;
+pub use stopped::stopped;

@@ -7,6 +7,7 @@ pub enum NodeReason {
     // The node takes no claims.
     NoDraApi,
     Starting,
+    Stopped,
     Paused,
     LibraryNotFound,
     LibraryUnloadable,
@@ -70,6 +71,7 @@ mod tests {
 
         assert_eq!(NodeReason::Cordoned.as_ref(), names::CORDONED_REASON);
         assert_eq!(NodeReason::Reconfiguring.as_ref(), names::RECONFIGURING_REASON);
+        assert_eq!(NodeReason::Stopped.as_ref(), names::STOPPED_REASON);
         assert_eq!(occupied.failure().reason, names::OCCUPIED_REASON);
         assert_eq!(changed.failure().reason, names::MODE_CHANGED_REASON);
     }

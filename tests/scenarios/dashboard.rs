@@ -1,20 +1,25 @@
 //! `kubectl gpu dashboard` in a real browser.
 
 pub mod browser;
+mod outages;
+mod reading;
 
 use browser::{Browser, exchange};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
+use gpu_dra_crds::{NodeAllocationStateStatus, Unavailable};
 use gpu_dra_e2e::{build, made_up_status, prelude::*};
 use http::{Request, header};
+use k8s_openapi::jiff;
 
 pub fn scenarios() -> Vec<Scenario> {
-    scenarios![ControlPlane130:
+    let own = scenarios![ControlPlane130:
         the_page_follows_the_cluster_and_can_be_searched,
         names_stay_text_and_other_sites_get_nothing,
         a_lost_connection_is_said_and_the_page_recovers,
         a_thousand_nodes_make_a_small_page,
-    ]
+    ];
+    [own, reading::scenarios(), outages::scenarios()].concat()
 }
 
 /// Cells that a search has not dimmed.
@@ -35,12 +40,20 @@ async fn get(url: &str, host: &str) -> Result<http::Response<bytes::Bytes>> {
     exchange(address(url), Request::get("/").header(header::HOST, host).body(String::new())?).await
 }
 
+/// The report of two GPUs, of which the first takes no claims.
+fn with_fault(node: &str, reason: &str, message: &str) -> NodeAllocationStateStatus {
+    let mut status = made_up_status(node, &Spec::new().gpus(2, models::T4));
+    let fault = Unavailable { reason: reason.into(), message: message.into(), since: None };
+    status.allocatable_devices[0].gpu.as_mut().expect("GPUs come first").unavailable = Some(fault);
+    status
+}
+
 /// Four teams' pods on four nodes with agents, and two nodes in trouble.
 async fn fill_cluster(world: &World) -> Result<()> {
     let a100 = Spec::new().mig_gpus(6, models::A100_SXM4_80GB);
     let h100 = Spec::new().mig_gpus(4, models::H100_80GB).gpus(2, models::H100_80GB);
     let l4 = Spec::new().gpus(4, models::L4);
-    world.start_controller(&["--leader-elect=false"]).await?;
+    world.start_controller(&[]).await?;
     let (_, faulty, ..) = tokio::try_join!(
         world.start_agent("a100-01", &a100),
         world.start_agent("a100-02", &a100),
@@ -90,7 +103,9 @@ async fn the_page_follows_the_cluster_and_can_be_searched(world: &World) -> Resu
 
     browser.shows(".live", &["Live"]).await?;
     browser.shows("#legend a", &["inference", "notebooks", "research", "training"]).await?;
-    browser.shows("#unhealthy li", &["a100-02 GPU 5: ", "l4-02 The node is not ready"]).await?;
+    browser
+        .shows("#unhealthy li", &["a100-02 GPU 5: ", "l4-02 Node l4-02 itself is not ready"])
+        .await?;
     let event = research.event("eval-0", "no GPU offers profile 1g.5gb").await?;
     let entry = format!("{} research/eval-0 {}", event.reason, event.message);
     browser.shows("#pending li", &[&entry]).await?;
@@ -140,7 +155,7 @@ async fn names_stay_text_and_other_sites_get_nothing(world: &World) -> Result<()
     for gpu in status.allocatable_devices.iter_mut().filter_map(|device| device.gpu.as_mut()) {
         gpu.product_name = MARKUP.into();
         let (reason, message) = ("Xid".into(), format!("\u{202e}{MARKUP}"));
-        gpu.unavailable = Some(gpu_dra_crds::Unavailable { reason, message, since: None });
+        gpu.unavailable = Some(Unavailable { reason, message, since: None });
     }
     world.add_node_reporting(node("n"), &status).await?;
     world.add_node("sound", &Spec::new().mig_gpus(1, models::A30)).await?;
@@ -176,7 +191,7 @@ async fn names_stay_text_and_other_sites_get_nothing(world: &World) -> Result<()
 }
 
 async fn a_lost_connection_is_said_and_the_page_recovers(world: &World) -> Result<()> {
-    const STATE: &str = ".live, .lost, #offline:not(:empty)";
+    const STATE: &str = ".live, .down, .lost, #offline:not(:empty)";
     let hardware = Spec::new().gpus(1, models::T4);
     world.add_node("before", &hardware).await?;
     let (plugin, url, browser) = open(world).await?;
@@ -192,6 +207,9 @@ async fn a_lost_connection_is_said_and_the_page_recovers(world: &World) -> Resul
     browser.shows(STATE, &["Connection to the API server lost"]).await?;
     world.add_node("meanwhile", &hardware).await?;
     browser.shows(".node h3", &["before"]).await?;
+    let as_of = browser.texts(".lost time").await?;
+    jiff::civil::DateTime::strptime("%Y-%m-%d %H:%M:%S UTC", &as_of[0])?;
+    browser.has_title("Not live · 1 node, 0 pending pods · gpu-dra").await?;
     browser.screenshot("dashboard-lost").await?;
     outage.lift();
     browser.shows(STATE, &["Live"]).await?;
@@ -202,6 +220,9 @@ async fn a_lost_connection_is_said_and_the_page_recovers(world: &World) -> Resul
     assert!(crate::plugin::refusal(world, &again).await?.contains("choose another with --port"));
     plugin.kill().await;
     browser.shows(STATE, &["Connection to kubectl gpu dashboard lost"]).await?;
+    let said = browser.texts("#offline").await?.concat();
+    let (_, as_of) = said.split_once(" as of ").context("no time")?;
+    jiff::civil::DateTime::strptime("%Y-%m-%d %H:%M:%S UTC.", as_of)?;
 
     let denial = plugin.proxy().inject(Rule::new(Fault::Status(403), |it| it.resource == "pods"));
     plugin.start(&again).await?;
@@ -236,7 +257,7 @@ async fn a_thousand_nodes_make_a_small_page(world: &World) -> Result<()> {
     browser.type_in("#search", "gpu-n0987-5").await?;
     browser.shows(".node h3", &["n0987"]).await?;
     world.report("n0987", |status| status.conditions.clear()).await?;
-    browser.shows("#unhealthy li", &["n0987 Its agent has not reported"]).await?;
+    browser.shows("#unhealthy li", &["n0987 its agent has not reported"]).await?;
     let reads = plugin.proxy().count(|it| it.is_work() && !it.resource.is_empty());
     assert_eq!(reads, 0, "looking at the page must not read the cluster again");
     Ok(())

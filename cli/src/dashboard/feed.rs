@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow};
-use futures::StreamExt;
 use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
 use gpu_dra_kube::Change;
 use gpu_dra_kube::watch::{served_api, watch_all};
 use jiff::Timestamp;
@@ -12,8 +12,10 @@ use kube::Client;
 use tokio::sync::watch::Sender;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::overview::{Cluster, Loss, Overview};
+use super::overview::{Cluster, Overview};
 use crate::connect::explain;
+use crate::daemons::monitor::Monitor;
+use crate::mirror::Loss;
 
 /// Changes are gathered for this long, so that a busy cluster is not summed up after each.
 const GATHERING: Duration = Duration::from_millis(500);
@@ -22,8 +24,12 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Feed {
     client: Client,
-    changes: BoxStream<'static, Result<Change>>,
+    /// `None` is an answer to a probe. To a watch, a dead link looks like a quiet cluster.
+    changes: BoxStream<'static, Result<Option<Change>>>,
     cluster: Cluster,
+    daemons: Monitor,
+    /// When the API server last answered a probe.
+    heard: Timestamp,
 }
 
 impl Feed {
@@ -31,18 +37,29 @@ impl Feed {
     pub async fn open(client: &Client) -> Result<Self> {
         probe(client).await?;
         let api = served_api(client).await?;
-        let watches = watch_all(client, api, None);
-        let silence = stream::once(silence(client.clone())).map(Err);
-        let changes = stream::select(watches, silence).boxed();
-        let mut feed = Self { client: client.clone(), changes, cluster: Cluster::new(api) };
+        let watches = watch_all(client, api, None).map_ok(Some);
+        let probes = stream::repeat(client.clone()).then(async |client| {
+            sleep(PAUSE).await;
+            probe(&client).await.map(|()| None)
+        });
+        let mut feed = Self {
+            client: client.clone(),
+            changes: stream::select(watches, probes).boxed(),
+            cluster: Cluster::new(api),
+            daemons: Monitor::new(client, Some(api)),
+            heard: Timestamp::now(),
+        };
         while !feed.cluster.is_listed() {
             feed.take_change().await?;
         }
+        feed.follow_daemons();
+        // An answer that comes later is shown then.
+        _ = timeout(PATIENCE, feed.daemons.settle()).await;
         Ok(feed)
     }
 
     pub fn first_snapshot(&self) -> Overview {
-        self.cluster.overview(&Overview::default())
+        self.cluster.overview(self.daemons.health(), &Overview::default())
     }
 
     /// Never ends. While the cluster is out of reach, the last overview stays and says so.
@@ -50,11 +67,18 @@ impl Feed {
         loop {
             if let Err(error) = self.gather().await {
                 // A watch does not tell when it has caught up, but a new list does.
-                self.changes = stream::empty().boxed();
-                self = reopen(&self.client, error, &overviews).await;
+                let (client, heard) = (self.client.clone(), self.heard);
+                drop(self);
+                self = reopen(&client, heard, error, &overviews).await;
             }
-            overviews.send_modify(|last| *last = self.cluster.overview(last));
+            self.follow_daemons();
+            overviews
+                .send_modify(|last| *last = self.cluster.overview(self.daemons.health(), last));
         }
+    }
+
+    fn follow_daemons(&mut self) {
+        self.cluster.namespaces().for_each(|namespace| self.daemons.follow(namespace));
     }
 
     async fn gather(&mut self) -> Result<()> {
@@ -67,29 +91,32 @@ impl Feed {
     }
 
     async fn take_change(&mut self) -> Result<()> {
-        self.cluster.observe(self.changes.next().await.context("the watches have ended")??);
-        Ok(())
+        loop {
+            let change = tokio::select! {
+                change = self.changes.next() => change.context("the watches have ended")??,
+                () = self.daemons.changed() => return Ok(()),
+            };
+            if let Some(change) = change {
+                self.cluster.observe(change);
+                return Ok(());
+            }
+            self.heard = Timestamp::now();
+        }
     }
 }
 
-async fn reopen(client: &Client, mut error: Error, overviews: &Sender<Overview>) -> Feed {
-    let since = Timestamp::now();
+async fn reopen(
+    client: &Client,
+    since: Timestamp,
+    mut error: Error,
+    overviews: &Sender<Overview>,
+) -> Feed {
     loop {
         overviews.send_modify(|last| last.loss = Some(Loss { since, cause: explain(&*error) }));
         sleep(PAUSE).await;
         match Feed::open(client).await {
             Ok(feed) => return feed,
             Err(another) => error = another,
-        }
-    }
-}
-
-/// Ends when the API server no longer answers. To a watch, a dead link looks like a quiet cluster.
-async fn silence(client: Client) -> Error {
-    loop {
-        sleep(PAUSE).await;
-        if let Err(error) = probe(&client).await {
-            return error;
         }
     }
 }

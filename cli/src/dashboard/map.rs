@@ -1,14 +1,16 @@
 //! A node's GPUs as rows of cells, ready to be searched and drawn.
 
-use gpu_dra_crds::{ClaimInfo, InstanceState};
+use gpu_dra_crds::{ClaimInfo, InstanceState, Unavailable};
 
 use super::search::Keywords;
 use crate::status::report::{Gpu, Slice, State};
-use crate::status::text::{MAX_CELLS, RESERVED, holder, name, title};
+use crate::status::text::{MAX_CELLS, RESERVED, cause, holder, name, remarks, title};
 
 pub struct Row {
     pub gpu: Gpu,
     pub cells: Vec<Cell>,
+    /// Why it takes no claims.
+    pub problem: Option<String>,
     pub keywords: Keywords,
 }
 
@@ -22,6 +24,10 @@ pub struct Cell {
     /// Who has it, and in what state.
     pub holder: String,
     pub namespace: Option<String>,
+    /// The uids of the claims that hold it, a part of it, or its whole GPU.
+    pub claims: Vec<String>,
+    /// Its place among its GPU's instances.
+    pub slice: Option<usize>,
     pub keywords: Keywords,
 }
 
@@ -39,8 +45,25 @@ pub enum Look {
 
 impl From<Gpu> for Row {
     fn from(gpu: Gpu) -> Self {
+        let problem = gpu
+            .unavailable
+            .as_ref()
+            .zip(gpu.index)
+            .map(|(it, index)| format!("GPU {index}: {}", cause(&it.reason, &it.message)));
+        let reason = gpu.unavailable.as_ref().map(|it| &*it.reason);
         let keywords = Keywords::of([&*title(&gpu), &gpu.uuid]);
-        Self { cells: cells(&gpu), keywords, gpu }
+        let keywords = keywords.saying(problem.as_deref().into_iter().chain(reason));
+        Self { cells: cells(&gpu), problem, keywords, gpu }
+    }
+}
+
+impl Row {
+    pub fn index(&self) -> String {
+        self.gpu.index.map_or("?".into(), |index| index.to_string())
+    }
+
+    pub fn is_faulty(&self) -> bool {
+        self.gpu.unavailable.as_ref().is_some_and(Unavailable::is_fault)
     }
 }
 
@@ -50,10 +73,10 @@ fn cells(gpu: &Gpu) -> Vec<Cell> {
         return vec![Cell::empty(gpu, "whole GPU")];
     }
     let (mut cells, mut at) = (Vec::new(), 0);
-    for slice in gpu.slices.iter().take(MAX_CELLS as usize) {
+    for (place, slice) in gpu.slices.iter().enumerate().take(MAX_CELLS as usize) {
         let start = slice.placement.start.min(end);
         cells.extend((at..start).map(|at| Cell::gap(gpu, at)));
-        cells.push(Cell::instance(slice));
+        cells.push(Cell { slice: Some(place), ..Cell::instance(gpu, slice) });
         // An instance that waits for another to be released overlaps it, and follows it here.
         at = at.max(start.saturating_add(slice.placement.size));
     }
@@ -68,45 +91,59 @@ impl Cell {
             (None, Some(_)) => (Look::Closed, "unavailable".into()),
             (None, None) => (Look::Free, "free".into()),
         };
-        Self::new(look, 1, profile, holder, gpu.claim.as_ref(), None)
+        Self::new(look, profile, holder, Vec::from_iter(&gpu.claim), Vec::new(), "")
     }
 
     fn gap(gpu: &Gpu, at: u32) -> Self {
         match Self::empty(gpu, "") {
             Self { look: Look::Free, .. } if gpu.is_reserved(at) => {
-                Self::new(Look::Closed, 1, "", RESERVED.into(), None, None)
+                Self::new(Look::Closed, "", RESERVED.into(), Vec::new(), Vec::new(), RESERVED)
             }
             cell => cell,
         }
     }
 
-    fn instance(slice: &Slice) -> Self {
+    fn instance(gpu: &Gpu, slice: &Slice) -> Self {
         let look = match slice.state {
             State::Pending | State::Made(InstanceState::Releasing) => Look::Changing,
             State::Made(_) if slice.claim.is_some() => Look::Claimed,
             State::Made(_) => Look::Foreign,
         };
-        let width = slice.placement.size.clamp(1, MAX_CELLS);
-        let (claim, uuid) = (slice.claim.as_ref(), slice.uuid.as_deref());
-        let parts = slice
-            .compute_instances
-            .iter()
-            .filter_map(|it| Some(format!("{}: {}", it.profile, name(it.claim.as_ref()?))));
-        let holder = [holder(slice)].into_iter().chain(parts).collect::<Vec<_>>().join("; ");
-        Self::new(look, width, &slice.profile, holder, claim, uuid)
+        let parts = || slice.compute_instances.iter();
+        let held =
+            parts().filter_map(|it| Some(format!("{}: {}", it.profile, name(it.claim.as_ref()?))));
+        // A cell and its tooltip cannot set a command as code.
+        let holder =
+            Vec::from_iter([holder(slice)].into_iter().chain(held)).join("; ").replace('`', "");
+        let claims = slice.claim.iter().chain(parts().flat_map(|it| &it.claim)).chain(&gpu.claim);
+        let names = parts().flat_map(|it| it.uuid.iter().chain([&it.profile])).chain(&slice.uuid);
+        let (claims, names) = (claims.collect(), names.map(String::as_str).collect());
+        let cell = Self::new(look, &slice.profile, holder, claims, names, &remarks(slice));
+        Self { width: slice.placement.size.clamp(1, MAX_CELLS), ..cell }
     }
 
+    /// The first of `claims` gives it its namespace.
     fn new(
         look: Look,
-        width: u32,
         profile: &str,
         holder: String,
-        claim: Option<&ClaimInfo>,
-        uuid: Option<&str>,
+        claims: Vec<&ClaimInfo>,
+        names: Vec<&str>,
+        remarks: &str,
     ) -> Self {
-        let namespace = claim.map(|claim| claim.namespace.clone()).filter(|it| !it.is_empty());
-        let words = Keywords::of([profile, &holder].into_iter().chain(uuid));
-        let keywords = namespace.iter().fold(words, |words, it| words.with("namespace", it));
-        Self { look, width, profile: profile.into(), holder, namespace, keywords }
+        let namespace = claims.first().map(|it| it.namespace.clone()).filter(|it| !it.is_empty());
+        let holders = Vec::from_iter(claims.iter().map(|claim| name(claim)));
+        let names = names.into_iter().chain([profile]).chain(holders.iter().map(String::as_str));
+        let words = Keywords::of(names).saying([remarks]);
+        Self {
+            look,
+            width: 1,
+            profile: profile.into(),
+            holder,
+            keywords: namespace.iter().fold(words, |words, it| words.with("namespace", it)),
+            namespace,
+            claims: claims.into_iter().map(|claim| claim.uid.clone()).collect(),
+            slice: None,
+        }
     }
 }

@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use gpu_dra_crds::DraApi;
 use gpu_dra_kube::{Advisor, Change, Kind, Object};
-use gpu_dra_model::{Cause, WorkloadId};
+use gpu_dra_model::{Cause, Key, WorkloadId};
 use gpu_dra_planner::Capacity;
-use jiff::Timestamp;
-use kube::api::ObjectMeta;
 
 use super::map::Row;
 use super::search::Keywords;
-use crate::status::report;
-use crate::status::text::{cause, title};
+use crate::daemons::monitor::Health;
+use crate::daemons::outage::Outage;
+use crate::mirror::Loss;
+use crate::status::report::{self, Place, place};
+use crate::status::text::{title, why_not_ready};
 
 /// How many colours page.css has for namespaces.
 pub const COLOURS: usize = 10;
@@ -23,24 +24,34 @@ pub struct Overview {
     pub nodes: Vec<Node>,
     pub capacity: Capacity,
     pub pending: Vec<Pending>,
+    /// By a claim's uid.
+    pub users: BTreeMap<String, Users>,
     /// Those that hold a GPU or a slice.
     pub namespaces: BTreeMap<String, Tenancy>,
+    pub controller_down: Option<Outage>,
+    /// What cannot be told of the daemons, and why.
+    pub doubts: Vec<String>,
     pub loss: Option<Loss>,
 }
 
-/// Why an overview is no longer renewed.
-pub struct Loss {
-    pub since: Timestamp,
-    pub cause: String,
-}
-
-#[derive(Clone)]
 pub struct Node {
     pub name: String,
     pub ready: bool,
-    /// Empty if it is healthy.
-    pub problems: Vec<String>,
+    /// Whether an ordinary pod could get what is free on it.
+    pub is_open: bool,
+    pub agent_down: Option<Outage>,
+    /// What is broken. Empty if it is healthy.
+    pub faults: Vec<String>,
+    /// What keeps pods off it, or off one of its GPUs, because someone wants that.
+    pub closures: Vec<String>,
     pub rows: Arc<[Row]>,
+    pub keywords: Keywords,
+}
+
+/// The bound pods that use a claim.
+pub struct Users {
+    pub pods: Vec<String>,
+    pub keywords: Keywords,
 }
 
 /// A pod, or a claim that is allocated without one.
@@ -60,8 +71,13 @@ pub struct Tenancy {
 /// What the watches have delivered so far.
 pub struct Cluster {
     advisor: Advisor,
-    /// By name and namespace, as the agents report them.
-    nodes: BTreeMap<(String, String), Node>,
+    nodes: BTreeMap<Place, Reported>,
+}
+
+/// A node as its agent reports it. Its GPUs are in the rows.
+struct Reported {
+    report: report::Node,
+    rows: Arc<[Row]>,
 }
 
 impl Cluster {
@@ -89,68 +105,86 @@ impl Cluster {
         self.advisor.observe(change);
     }
 
+    /// Those in which agents report.
+    pub fn namespaces(&self) -> impl Iterator<Item = &str> {
+        self.nodes.values().map(|it| &*it.report.namespace)
+    }
+
     /// Namespaces keep the colours that they have in `last`.
-    pub fn overview(&self, last: &Overview) -> Overview {
-        let mut nodes: Vec<_> = self.nodes.values().cloned().collect();
-        for node in nodes.iter_mut().filter(|node| !self.advisor.node_is_ready(&node.name)) {
-            let name = &node.name;
-            let problem = format!("The node is not ready; see `kubectl describe node {name}`.");
-            node.problems.insert(0, problem);
-            node.ready = false;
-        }
+    pub fn overview(&self, health: Health, last: &Overview) -> Overview {
+        let node = |Reported { report, rows }: &Reported| {
+            let mut report = report.clone();
+            let crash = health.agent(&report.namespace, &report.name);
+            report.complete(crash, self.advisor.node_obstacle(&report.name));
+            Node::new(report, rows.clone())
+        };
+        let nodes: Vec<_> = self.nodes.values().map(node).collect();
+        let cells = nodes.iter().flat_map(|node| node.rows.iter()).flat_map(|row| &row.cells);
+        let users = |uid: &String| {
+            let pods = self.advisor.bound_users(uid);
+            let keywords = Keywords::of(
+                Vec::from_iter(pods.iter().map(Key::to_string)).iter().map(|it| &**it),
+            );
+            let pods = Vec::from_iter(pods.into_iter().map(|key| key.name));
+            (!pods.is_empty()).then(|| (uid.clone(), Users { pods, keywords }))
+        };
         Overview {
             capacity: self.advisor.capacity(),
             pending: self.advisor.pending().into_iter().map(Pending::of).collect(),
+            users: cells.flat_map(|cell| &cell.claims).filter_map(users).collect(),
             namespaces: tenancies(&nodes, &last.namespaces),
             nodes,
+            controller_down: health.controller,
+            doubts: health.doubts,
             loss: None,
         }
     }
 }
 
-fn reported(object: &Object) -> Option<((String, String), Node)> {
-    let key = |ObjectMeta { name, namespace, .. }: &ObjectMeta| {
-        (name.clone().unwrap_or_default(), namespace.clone().unwrap_or_default())
+fn reported(object: &Object) -> Option<(Place, Reported)> {
+    let mut report = match object {
+        Object::NodeState(state) => report::Node::of((**state).clone()),
+        Object::Malformed(Kind::NodeState, metadata, error) => report::Node {
+            name: metadata.name.clone().unwrap_or_default(),
+            namespace: metadata.namespace.clone().unwrap_or_default(),
+            message: format!("its NodeAllocationState cannot be read: {error}"),
+            ..report::Node::default()
+        },
+        _ => return None,
     };
-    match object {
-        Object::NodeState(state) => {
-            Some((key(&state.metadata), report::Node::of((**state).clone()).into()))
-        }
-        Object::Malformed(Kind::NodeState, metadata, error) => {
-            let problems = vec![format!("Its NodeAllocationState cannot be read: {error}")];
-            let node = Node { name: key(metadata).0, ready: false, problems, rows: [].into() };
-            Some((key(metadata), node))
-        }
-        _ => None,
-    }
-}
-
-impl From<report::Node> for Node {
-    fn from(node: report::Node) -> Self {
-        let agent = (!node.ready).then(|| match cause(&node.reason, &node.message) {
-            cause if cause.is_empty() => "Its agent has not reported.".into(),
-            cause => cause,
-        });
-        let gpus = node.gpus.iter().filter_map(|gpu| match (&gpu.unavailable, gpu.index) {
-            (Some(it), Some(index)) => {
-                let also = if gpu.is_also_cordoned() { " (also cordoned)" } else { "" };
-                Some(format!("GPU {index}{also}: {}", cause(&it.reason, &it.message)))
-            }
-            (_, None) if node.ready => Some(format!("{} has claims.", title(gpu))),
-            _ => None,
-        });
-        let problems = agent.into_iter().chain(gpus).collect();
-        let rows = node.gpus.into_iter().map(Row::from).collect();
-        Self { name: node.name, ready: node.ready, problems, rows }
-    }
+    let rows = report.gpus.drain(..).map(Row::from).collect();
+    Some((place(&report.name, &report.namespace), Reported { report, rows }))
 }
 
 impl Node {
-    pub fn keywords(&self) -> Keywords {
-        let health = if self.problems.is_empty() { "healthy" } else { "unhealthy" };
-        Keywords::of([&self.name].into_iter().chain(&self.problems).map(String::as_str))
-            .with("node", &self.name)
-            .with("is", health)
+    fn new(report: report::Node, rows: Arc<[Row]>) -> Self {
+        let of_gpus = |are_faulty| {
+            let rows = rows.iter().filter(move |row| row.is_faulty() == are_faulty);
+            rows.filter_map(|row| row.problem.clone())
+        };
+        let missing = rows.iter().filter(|row| report.ready && row.gpu.index.is_none());
+        let missing = missing.map(|row| format!("{} has claims.", title(&row.gpu)));
+        let own = Vec::from_iter(why_not_ready(&report).into_iter().chain(missing));
+        let faults = Vec::from_iter(own.iter().cloned().chain(of_gpus(true)));
+        let closures = Vec::from_iter(report.closed.iter().cloned().chain(of_gpus(false)));
+        let states = [
+            Some(if faults.is_empty() { "healthy" } else { "unhealthy" }),
+            Some(if report.ready { "ready" } else { "notready" }),
+            report.agent_down.as_ref().map(|_| "down"),
+            closures.first().map(|_| "closed"),
+        ];
+        let messages = own.iter().chain(&report.closed).map(String::as_str);
+        let keywords = Keywords::of([&*report.name]).saying(messages).with("node", &report.name);
+        Self {
+            keywords: states.into_iter().flatten().fold(keywords, Keywords::is),
+            is_open: report.is_open(),
+            name: report.name,
+            ready: report.ready,
+            agent_down: report.agent_down,
+            faults,
+            closures,
+            rows,
+        }
     }
 }
 
@@ -166,8 +200,8 @@ impl Pending {
     }
 
     pub fn keywords(&self) -> Keywords {
-        Keywords::of([&self.name, self.cause.reason.name(), &self.cause.message])
-            .with("namespace", &self.namespace)
+        let cause = [self.cause.reason.name(), &self.cause.message];
+        Keywords::of([&*self.name]).saying(cause).with("namespace", &self.namespace).is("pending")
     }
 }
 

@@ -1,26 +1,29 @@
 //! The page. Every list on it has a limit, so its size does not depend on the cluster's.
 
+mod details;
 mod nodes;
+mod parts;
+mod pending;
 mod summary;
+mod text;
 
-use maud::{DOCTYPE, Markup, Render, html};
+use maud::{DOCTYPE, Markup, html};
 
-use super::overview::{Node, Overview};
+use super::found::Found;
+use super::overview::Overview;
 use super::search::{Query, link};
-use crate::output::plain;
-
-/// As long as an Event's message can be, whose remedy comes last.
-const MAX_TEXT: usize = 1024;
+use crate::output::some_of;
+use text::{Prose, Text, counted, time};
 
 pub fn render(overview: &Overview, query: &Query) -> Markup {
-    let found: Vec<_> = overview.nodes.iter().filter(|node| is_found(node, query)).collect();
+    let found = Found::new(overview, query);
     html! {
         (DOCTYPE)
         html lang="en" {
             head {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                title { "gpu-dra" }
+                title { (Text(&title(&found))) }
                 link rel="icon" href="/icon.svg";
                 link rel="stylesheet" href="/page.css";
                 script type="module" src="/page.js" {}
@@ -28,18 +31,63 @@ pub fn render(overview: &Overview, query: &Query) -> Markup {
             body {
                 (header(overview, query))
                 main #view {
-                    .stack {
-                        (summary::capacity(&overview.capacity))
-                        (summary::pending(&overview.pending, query))
-                        (summary::unhealthy(&found, query))
-                    }
-                    .stack {
-                        (summary::totals(overview))
-                        (nodes::section(overview, &found, query))
-                    }
+                    #notices { @if overview.loss.is_none() { (notices(overview)) } }
+                    @if query.is_empty() { (whole_cluster(&found)) } @else { (results(&found)) }
                 }
             }
         }
+    }
+}
+
+fn whole_cluster(found: &Found) -> Markup {
+    html! {
+        .columns {
+            .stack {
+                (summary::capacity(&found.overview.capacity))
+                (pending::beside_map(found))
+                (summary::troubled(found))
+            }
+            .stack { (summary::totals(found.overview)) (nodes::section(found)) }
+        }
+    }
+}
+
+/// What was found comes before all else, in one column as in two.
+fn results(found: &Found) -> Markup {
+    let has_both = !found.nodes.is_empty() && !found.pending.is_empty();
+    html! {
+        .columns.results {
+            @if found.is_only_pods() { (pending::in_full(found)) } @else { (nodes::section(found)) }
+            .stack {
+                @if has_both { (pending::beside_map(found)) }
+                (summary::troubled(found))
+                (summary::capacity(&found.overview.capacity))
+                (summary::totals(found.overview))
+            }
+        }
+    }
+}
+
+fn title(found: &Found) -> String {
+    let Found { overview, query, nodes, pending, .. } = found;
+    let (search, waiting) = (query.search.trim(), counted(pending.len(), "pending pod"));
+    let subject = match nodes[..] {
+        _ if search.is_empty() => format!("{}, {waiting}", counted(nodes.len(), "node")),
+        [node] if search.strip_prefix("node:") == Some(&node.name) => format!("Node {}", node.name),
+        _ if search == "is:pending" => waiting,
+        _ => format!("Search: {search}"),
+    };
+    let alarm = overview.loss.as_ref().map(|_| "Not live".into()).or(what_is_down(overview));
+    format!("{}{subject} · gpu-dra", alarm.map(|it| it + " · ").unwrap_or_default())
+}
+
+fn what_is_down(overview: &Overview) -> Option<String> {
+    let agents = overview.nodes.iter().filter(|node| node.agent_down.is_some()).count();
+    match (&overview.controller_down, agents) {
+        (None, 0) => None,
+        (Some(_), 0) => Some("Controller down".into()),
+        (None, _) => Some(format!("{} down", counted(agents, "agent"))),
+        (Some(_), _) => Some(format!("Controller and {} down", counted(agents, "agent"))),
     }
 }
 
@@ -55,10 +103,11 @@ fn header(overview: &Overview, query: &Query) -> Markup {
             #link role="status" {
                 @if let Some(loss) = &overview.loss {
                     p.lost {
-                        "Connection to the API server lost at "
-                        (loss.since.strftime("%H:%M:%S UTC").to_string())
-                        " (" (Text(&loss.cause)) "). This is the cluster as last seen. Trying again."
+                        "Connection to the API server lost (" (Prose(&loss.cause)) "). "
+                        "This is the cluster as of " (time(loss.since)) ". Trying again."
                     }
+                } @else if let Some(what) = what_is_down(overview) {
+                    p.down { (what) }
                 } @else {
                     p.live { "Live" }
                 }
@@ -68,42 +117,23 @@ fn header(overview: &Overview, query: &Query) -> Markup {
     }
 }
 
-fn is_found(node: &Node, query: &Query) -> bool {
-    let own = node.keywords();
-    query.finds(&[&own])
-        || (node.rows.iter()).any(|row| {
-            row.cells.iter().any(|cell| query.finds(&[&own, &row.keywords, &cell.keywords]))
-        })
-}
-
-/// Text from the cluster: escaped, unable to reorder what follows it, and of bounded length.
-struct Text<'a>(&'a str);
-
-impl Render for Text<'_> {
-    fn render_to(&self, html: &mut String) {
-        let end = self.0.floor_char_boundary(MAX_TEXT);
-        plain(&self.0[..end]).render_to(html);
-        if end < self.0.len() {
-            html.push('…');
+fn notices(overview: &Overview) -> Markup {
+    let down = || overview.nodes.iter().filter(|node| node.agent_down.is_some());
+    let names = Vec::from_iter(down().map(|node| node.name.clone()));
+    let sentence = |text: &str| {
+        let (first, rest) = text.split_at(text.ceil_char_boundary(1));
+        html! { (Prose(&(first.to_uppercase() + rest))) "." }
+    };
+    html! {
+        @if let Some(outage) = &overview.controller_down { p.bad { (sentence(&outage.to_string())) } }
+        @if let Some(first) = down().find_map(|node| node.agent_down.as_ref()) {
+            p.bad {
+                @if names.len() == 1 { (sentence(&first.to_string())) } @else {
+                    "The agents of " (Text(&some_of(&names))) " are down. "
+                    a href=(link("is:down", 1)) { "Each node says how old its report is." }
+                }
+            }
         }
+        @for doubt in &overview.doubts { p { (sentence(doubt)) } }
     }
-}
-
-/// A name that leads to all that is known by it.
-fn fact_link(field: &str, name: &str) -> Markup {
-    let search = format!("{field}:{}", &name[..name.floor_char_boundary(MAX_TEXT)]);
-    html! { a href=(link(&search, 1)) { (Text(name)) } }
-}
-
-/// What a limit leaves out of a list.
-fn more(count: usize, limit: usize) -> Markup {
-    html! { @if count > limit { " and " (number(count - limit)) " more" } }
-}
-
-fn number(value: impl ToString) -> String {
-    let mut digits = value.to_string();
-    for position in (1..digits.len()).rev().skip(2).step_by(3) {
-        digits.insert(position, ',');
-    }
-    digits
 }

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::overview::{COLOURS, Cluster, Overview, Pending};
 use super::server::answer;
+use crate::daemons::monitor::Health;
 
 /// A node with one GPU of eight slices, and a claim of each `(namespace, start, size)`.
 fn state(node: &str, claims: &[(&str, u32, u32)]) -> Object {
@@ -32,7 +33,7 @@ fn state(node: &str, claims: &[(&str, u32, u32)]) -> Object {
 fn overview(states: Vec<Object>, last: &Overview) -> Overview {
     let mut cluster = Cluster::new(gpu_dra_crds::DraApi::Classic);
     cluster.observe(Change::Listed(Kind::NodeState, states));
-    cluster.overview(last)
+    cluster.overview(Health::default(), last)
 }
 
 fn ask(overview: &Overview, method: &str, target: &str, hosts: &[&str]) -> Response<String> {
@@ -148,10 +149,10 @@ fn a_node_that_cannot_be_read_is_shown_as_unhealthy_until_it_goes() {
     let broken = Object::Malformed(Kind::NodeState, metadata, "missing field".into());
     let mut cluster = Cluster::new(gpu_dra_crds::DraApi::Classic);
     cluster.observe(Change::Applied(broken.clone()));
-    let shown = page(&cluster.overview(&Overview::default()), "q=is:unhealthy");
+    let shown = page(&cluster.overview(Health::default(), &Overview::default()), "q=is:unhealthy");
     assert!(shown.contains("cannot be read: missing field"));
     cluster.observe(Change::Deleted(broken));
-    let shown = page(&cluster.overview(&Overview::default()), "");
+    let shown = page(&cluster.overview(Health::default(), &Overview::default()), "");
     assert!(shown.contains("No node has reported its GPUs"));
 }
 
@@ -176,7 +177,7 @@ fn the_page_is_no_larger_for_a_thousand_nodes_than_for_fifty() {
     let (small, large) = (page(&troubled(50), ""), page(&troubled(1000), ""));
     assert_eq!(small.matches('<').count(), large.matches('<').count());
     assert!(large.len() < small.len() + 100 && large.len() < 50_000, "{}", large.len());
-    assert!(large.contains("7,920 more wait") && large.contains("Show all 1,000 on the map"));
+    assert!(large.contains("list of all 8,000") && large.contains("Show all 1,000 on the map"));
 }
 
 #[test]

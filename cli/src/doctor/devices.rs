@@ -8,9 +8,9 @@ use gpu_dra_v1::{Abilities, Counters, Offer};
 use k8s_openapi::api::resource::v1::ResourceSlice;
 use kube::ResourceExt;
 
+use super::daemons::Outages;
 use super::facts::Facts;
 use super::gates::EXTENDED_RESOURCE;
-use super::nodes::IF_IT_LASTS;
 use super::{Finding, Findings, Verdict, unless_any};
 use crate::output::some_of;
 
@@ -41,7 +41,7 @@ pub fn classes(facts: &Facts) -> Findings<'_> {
         let lacking: Vec<_> = wanted.difference(&served).cloned().collect();
         if !lacking.is_empty() {
             problems
-                .push(unserved(&some_of(&lacking)).remedy(format!("{IF_IT_LASTS} the controller")));
+                .push(unserved(&some_of(&lacking)).remedy(Outages::of(facts).await_controller()));
         }
     }
     let of_profiles = names.iter().filter(|name| name.ends_with(&format!(".{MIG_CLASS}"))).count();
@@ -59,7 +59,7 @@ pub fn slices(facts: &Facts) -> Findings<'_> {
     for (pool, device) in claims.iter().flat_map(|claim| &claim.devices) {
         allocated.entry(pool).or_default().insert(device.clone());
     }
-    let mut problems = Vec::new();
+    let (outages, mut problems) = (Outages::of(facts), Vec::new());
     for state in states {
         let mut names = [pool_name(&state.name_any()), state.name_any()];
         // An agent that has yet to be upgraded names its pool after the node.
@@ -71,7 +71,7 @@ pub fn slices(facts: &Facts) -> Findings<'_> {
             names.map(|name| allocated.remove(name.as_str()).unwrap_or_default());
         let offer =
             Offer { status: state.status.clone(), allocated, uncounted, ..Offer::default() };
-        problems.extend(against_status(state, &pool, &offer));
+        problems.extend(against_status(state, &pool, &offer, &outages));
     }
     for pool in pools.keys() {
         let strange = format!("pool {pool} of driver {DRIVER} belongs to no agent of gpu-dra");
@@ -87,6 +87,7 @@ fn against_status(
     state: &NodeAllocationState,
     pool: &[ResourceSlice],
     offer: &Offer,
+    outages: &Outages,
 ) -> Option<Finding> {
     let node = state.name_any();
     let can_cut = state.status.condition("Partitionable").is_none_or(|it| it.status != "False");
@@ -101,7 +102,7 @@ fn against_status(
     };
     let (wanted, published) =
         (names(&gpu_dra_v1::slices(&node, offer, abilities, pool)), names(pool));
-    if pool.is_empty() && !wanted.is_empty() {
+    if pool.is_empty() && !wanted.is_empty() && !outages.agents.contains_key(&node) {
         let silent = Verdict::Failed
             .because(format!("{node} has no ResourceSlice, so none of its GPUs is allocated"));
         return Some(silent.remedy(
@@ -124,5 +125,5 @@ fn against_status(
         return None;
     };
     let apart = Verdict::Warning.because(format!("the ResourceSlices of {node} {fault}"));
-    Some(apart.remedy(format!("{IF_IT_LASTS} the agent of {node}")))
+    Some(apart.remedy(outages.await_agent(&node)))
 }

@@ -25,6 +25,7 @@ use serde_json::{Value, json};
 
 use crate::advice::ClusterState;
 use crate::connect::{self, answered, list};
+use crate::daemons::lease::{Lead, Lookout};
 use crate::daemons::{self, AGENT, CONTROLLER, Daemon};
 
 /// The name of the admission policy and of its binding.
@@ -60,7 +61,7 @@ pub struct Facts {
     /// Those of our driver.
     pub slices: Known<Vec<ResourceSlice>>,
     /// By namespace.
-    pub leaders: Known<BTreeMap<String, String>>,
+    pub leaders: Known<BTreeMap<String, Lead>>,
     pub daemons: Known<Vec<Daemon>>,
     pub nodes: Known<Vec<Node>>,
     pub states: Known<Vec<NodeAllocationState>>,
@@ -121,7 +122,7 @@ impl Facts {
             class_parameters: if is_v1 { none() } else { all(client).await },
             device_classes: if is_v1 { all(client).await } else { none() },
             slices,
-            leaders: known("Leases", leaders),
+            leaders,
             daemons: known("pods", daemons),
             nodes: all(client).await,
             states,
@@ -224,13 +225,13 @@ async fn definitions(client: &Client) -> kube::Result<BTreeMap<String, Value>> {
     Ok(found)
 }
 
-async fn leaders(client: &Client) -> kube::Result<BTreeMap<String, String>> {
+async fn leaders(client: &Client) -> Known<BTreeMap<String, Lead>> {
     let named = ListParams::default().fields(&format!("metadata.name={LEASE}"));
-    let leases = Api::<Lease>::all(client.clone()).list(&named).await?;
+    let leases = known("Leases", Api::<Lease>::all(client.clone()).list(&named).await)?;
     let mut leaders = BTreeMap::new();
     for namespace in leases.iter().filter_map(ResourceExt::namespace).collect::<BTreeSet<_>>() {
-        leaders
-            .extend(daemons::leader(client, &namespace).await?.map(|leader| (namespace, leader)));
+        let lead = Lookout::new(client, &namespace).lead().await;
+        leaders.insert(namespace, lead.context("cannot read the controller's Lease")?);
     }
     Ok(leaders)
 }

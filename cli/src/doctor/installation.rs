@@ -1,6 +1,5 @@
 //! The checks of what exists once in a cluster. No I/O.
 
-use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use gpu_dra_crds::DraApi;
@@ -9,7 +8,6 @@ use kube::ResourceExt;
 
 use super::facts::Facts;
 use super::{Findings, Verdict, unless_any};
-use crate::daemons::CONTROLLER;
 use crate::json::{includes, items, text};
 use crate::output::some_of;
 
@@ -100,38 +98,4 @@ pub fn class(facts: &Facts) -> Findings<'_> {
         }
     }
     unless_any(problems, some_of(&ours.iter().map(|class| class.name_any()).collect::<Vec<_>>()))
-}
-
-pub fn controller(facts: &Facts) -> Findings<'_> {
-    let leaders = facts.leaders.as_ref()?;
-    let pods: Vec<_> =
-        facts.daemons.iter().flatten().filter(|it| it.program == CONTROLLER).collect();
-    if leaders.is_empty() {
-        let unelected =
-            pods.iter().find(|it| it.is_running && it.line.contains("--leader-elect=false"));
-        let loss = match facts.api {
-            Ok(Some(DraApi::V1)) => {
-                "ledgers and the classes of profiles go stale, and no wait is explained"
-            }
-            _ => "no claim is allocated",
-        };
-        let leaderless =
-            Verdict::Failed.because(format!("no controller renews the Lease, so {loss}"));
-        return Ok(vec![match (unelected, pods.first()) {
-            (Some(it), _) => Verdict::Ok.because(format!("pod {} runs without leader election", it.pod)),
-            (None, Some(it)) => leaderless.remedy(format!("read the Events and the log of pod {}", it.pod)),
-            (None, None) => leaderless.remedy("start gpu-dra-controller. One outside a pod with --leader-elect=false cannot be seen"),
-        }]);
-    }
-    let leads = |(namespace, leader)| format!("{leader} leads in namespace {namespace}");
-    let leading = some_of(&leaders.iter().map(leads).collect::<Vec<_>>());
-    let namespaces: BTreeSet<_> =
-        facts.states.iter().flatten().filter_map(ResourceExt::namespace).collect();
-    let unserved =
-        namespaces.iter().filter(|namespace| !leaders.contains_key(*namespace)).map(|namespace| {
-            let apart = Verdict::Failed
-                .because(format!("agents report in namespace {namespace}, but {leading}"));
-            apart.remedy("give the controller and the agents the same NAMESPACE")
-        });
-    unless_any(unserved.collect(), &leading)
 }

@@ -6,9 +6,11 @@ use serde_json::{Value, json};
 
 use super::facts::Allocated;
 use super::*;
+use crate::daemons::lease::Lead;
 use crate::daemons::{AGENT, CONTROLLER, Daemon};
 
 const GATE: &str = "DynamicResourceAllocation";
+const THEN: &str = "2026-03-04T05:06:07Z";
 const POOL: &str = "gpu.nvidia.com/n1";
 const NODE_STATES: &str = "nodeallocationstates.nas.gpu.resource.nvidia.com";
 
@@ -38,6 +40,7 @@ fn healthy() -> Facts {
         pod: format!("ns/{program}"),
         node: "n1".into(),
         is_running: true,
+        ended: None,
         line: "--feature-gates=DynamicResourceAllocation=true".into(),
     };
     let definitions = gpu_dra_crds::definitions().into_iter();
@@ -56,7 +59,7 @@ fn healthy() -> Facts {
         class_parameters: Ok(Vec::new()),
         device_classes: Ok(Vec::new()),
         slices: Ok(Vec::new()),
-        leaders: Ok([("gpu-dra".into(), "replica-1".into())].into()),
+        leaders: Ok([("gpu-dra".into(), Lead::By("replica-1".into()))].into()),
         daemons: Ok([AGENT, CONTROLLER, "kube-scheduler", "kube-controller-manager"]
             .map(daemon)
             .into()),
@@ -109,6 +112,23 @@ ok       ledgers        ledgers, claims and hardware agree (1 allocated)
 ok       limitations    no pod is caught in a known fault of Kubernetes, and no label is without effect
 ";
     assert_eq!(Report::of(&healthy()).text(Style::default()), expected);
+}
+
+fn add_condition(facts: &mut Facts, type_: &str, reason: &str) {
+    let conditions = &mut state(facts).status.conditions;
+    conditions.retain(|it| it.type_ != type_);
+    conditions.push(parse(json!({
+        "type": type_, "status": "False", "reason": reason, "message": "so it says", "lastTransitionTime": THEN,
+    })));
+}
+
+fn fail_claim(facts: &mut Facts, reason: &str) {
+    let failure = Failure { reason: reason.into(), message: "so it says".into() };
+    state(facts).status.failed_claims.insert("u".into(), failure);
+}
+
+fn stop_controller(facts: &mut Facts) {
+    facts.leaders = Ok([("gpu-dra".into(), Lead::Vacant(THEN.parse().ok()))].into());
 }
 
 type Case = (fn(&mut Facts), Verdict, &'static str, &'static str);
@@ -314,6 +334,90 @@ fn each_fault_is_found_by_its_own_check_and_by_no_other() {
             problems.all(|entry| entry.check == *check) && text.contains(words),
             "{words}\n{text}"
         );
+    }
+}
+
+/// Each finding that is not Ok, with its remedy.
+fn problems(facts: &Facts) -> Vec<String> {
+    let entries = Report::of(facts).findings.into_iter();
+    let line = |Entry { check, finding: Finding { result, message, remedy } }| {
+        let remedy = remedy.map(|it| format!(" -> {it}")).unwrap_or_default();
+        format!("{result:?} {check}: {message}{remedy}")
+    };
+    entries.filter(|it| it.finding.result != Verdict::Ok).map(line).collect()
+}
+
+#[test]
+fn f39_what_is_down_fails_with_its_time_and_what_follows_from_that_points_to_it() {
+    type Outage = (fn(&mut Facts), &'static str, &'static str);
+    let crash = |it: &mut Facts| {
+        let agent = first(&mut it.daemons);
+        (agent.is_running, agent.ended) = (false, THEN.parse().ok());
+    };
+    let outages: [Outage; 3] = [
+        (stop_controller, "controller: the controller is down since", "the controller"),
+        (
+            |it| add_condition(it, "Ready", "Stopped"),
+            "agents: the agent of n1 was stopped",
+            "the agent of n1",
+        ),
+        (crash, "agents: no agent's pod is running on n1", "the agent of n1"),
+    ];
+    for (stop, failure, daemon) in outages {
+        for mut facts in [healthy(), healthy_v1()] {
+            stop(&mut facts);
+            if daemon == "the controller" {
+                first(&mut facts.claims).claim.uid = "new".into();
+            } else {
+                state(&mut facts).status.prepared_claims.clear();
+                facts.slices = Ok(Vec::new());
+            }
+            let found = problems(&facts);
+            assert!(found[0].starts_with(&format!("Failed {failure}")), "{found:#?}");
+            assert!(found[0].contains(THEN) && found.len() > 1, "{found:#?}");
+            let remedy = format!("-> this lasts until {daemon} is back");
+            let follows = |it: &String| it.starts_with("Warning") && it.ends_with(&remedy);
+            assert!(found[1..].iter().all(follows), "{found:#?}");
+        }
+    }
+}
+
+#[test]
+fn f39_an_old_report_and_an_agent_that_cannot_be_seen_are_called_so() {
+    let mut facts = healthy();
+    facts.daemons.as_mut().unwrap().remove(0);
+    assert!(Report::of(&facts).text(Style::default()).contains("so a crash would not show"));
+    add_condition(&mut facts, "Ready", "Stopped");
+    assert!(Report::of(&facts).text(Style::default()).contains("by an old report from n1"));
+    gpu(&mut facts).unavailable = fault("Lost");
+    assert_eq!(problems(&facts)[1], format!("Failed driver: GPU 0 of n1: XID 48 (as of {THEN})"));
+
+    let blind = Facts { daemons: Err(anyhow::anyhow!("forbidden")), ..healthy() };
+    let unknown = "Unknown agents: cannot tell whether they still run: forbidden";
+    assert!(problems(&blind).iter().any(|it| it == unknown));
+}
+
+#[test]
+fn f40_routine_states_are_no_failure_and_nobody_is_sent_to_repair_them() {
+    type Routine = (fn(&mut Facts), &'static str);
+    let routines: [Routine; 7] = [
+        (|it| add_condition(it, "LayoutApplied", "Pending"), "-> nothing is broken"),
+        (|it| gpu(it).unavailable = fault("Reconfiguring"), "GPU 0 of n1"),
+        (|it| add_condition(it, "Ready", "Starting"), "Starting"),
+        (|it| add_condition(it, "Ready", "Paused"), "Paused"),
+        (
+            |it| fail_claim(it, "InvalidConfig"),
+            "ml/serve: so it says -> that is for the claim's owner",
+        ),
+        (|it| fail_claim(it, "SharingUnsupported"), "-> that is for the claim's owner"),
+        (|it| fail_claim(it, "HeldByAnotherClaim"), "ml/serve: so it says"),
+    ];
+    for (enter, words) in routines {
+        let mut facts = healthy();
+        enter(&mut facts);
+        let [found] = &problems(&facts)[..] else { panic!("{:#?}", problems(&facts)) };
+        assert!(found.starts_with("Warning") && found.contains(words), "{found}");
+        assert!(!found.contains("repair") && !found.contains("kubectl gpu"), "{found}");
     }
 }
 

@@ -7,19 +7,31 @@ use gpu_dra_crds::{
     AllocatableGpu, Allocation, ClaimInfo, Failure, InstanceState, NodeAllocationState,
     NodeAllocationStateStatus, Placement, Unavailable,
 };
+use gpu_dra_model::{Cause, Reason};
 use serde::Serialize;
 
+use crate::daemons::outage::Outage;
+
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Report {
     pub version: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub controller_down: Option<Outage>,
     pub nodes: Vec<Node>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Node {
     pub name: String,
     pub namespace: String,
     pub ready: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent_down: Option<Outage>,
+    /// The cordon or taint that keeps ordinary pods off a node that is ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub closed: Option<String>,
     pub reason: String,
     pub message: String,
     /// Why the layout that the Node names is not applied.
@@ -28,7 +40,7 @@ pub struct Node {
     pub gpus: Vec<Gpu>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Gpu {
     /// `None` for a GPU that has claims but that the agent does not report.
@@ -52,7 +64,7 @@ pub struct Gpu {
     pub reserved: Vec<Placement>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Slice {
     pub profile: String,
@@ -66,7 +78,7 @@ pub struct Slice {
     pub compute_instances: Vec<ComputeInstance>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct ComputeInstance {
     pub profile: String,
     /// In its slice's compute slices.
@@ -93,8 +105,8 @@ struct Holding {
 impl Report {
     pub fn of(states: impl IntoIterator<Item = NodeAllocationState>) -> Self {
         let mut nodes: Vec<_> = states.into_iter().map(Node::of).collect();
-        nodes.sort_by(|a, b| (&a.name, &a.namespace).cmp(&(&b.name, &b.namespace)));
-        Self { version: 1, nodes }
+        nodes.sort_by_cached_key(|node| place(&node.name, &node.namespace));
+        Self { version: 1, controller_down: None, nodes }
     }
 
     /// Keeps the GPUs that this namespace has claims on. The driver's own namespace keeps them all.
@@ -133,8 +145,11 @@ impl Node {
         }
 
         let condition = status.condition(READY).cloned().unwrap_or_default();
+        let name = metadata.name.unwrap_or_default();
         Self {
-            name: metadata.name.unwrap_or_default(),
+            agent_down: Outage::of_stopped_agent(&name, &status),
+            closed: None,
+            name,
             namespace: metadata.namespace.unwrap_or_default(),
             ready: status.is_ready(),
             reason: condition.reason,
@@ -144,6 +159,28 @@ impl Node {
                 .map(|it| Failure { reason: it.reason, message: it.message }),
             gpus,
         }
+    }
+
+    /// Adds what the report cannot say itself: that its agent has crashed, and what the engine
+    /// finds in the way on the Node.
+    pub fn complete(&mut self, crash: Option<Outage>, obstacle: Option<Cause>) {
+        let has_reported = self.ready || !self.reason.is_empty();
+        if let Some(outage) = crash.filter(|_| has_reported && self.agent_down.is_none()) {
+            (self.ready, self.reason) = (false, "AgentDown".into());
+            (self.message, self.agent_down) = (outage.to_string(), Some(outage));
+        }
+        match obstacle.filter(|_| self.ready) {
+            Some(Cause { reason: Reason::NodeUnsuitable, message }) => self.closed = Some(message),
+            Some(Cause { reason, message }) => {
+                (self.ready, self.reason, self.message) = (false, reason.name().into(), message)
+            }
+            None => {}
+        }
+    }
+
+    /// Whether an ordinary pod could get what is free on it.
+    pub fn is_open(&self) -> bool {
+        self.ready && self.closed.is_none()
     }
 }
 
@@ -253,6 +290,18 @@ fn slices(
     }
     slices.sort_by_key(|slice| slice.placement);
     slices
+}
+
+/// What nodes are sorted by. Numbers count by their value, so n2 comes before n10.
+pub type Place = (Vec<(usize, Vec<u8>)>, String, String);
+
+pub fn place(name: &str, namespace: &str) -> Place {
+    let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    let key = |run: &[u8]| {
+        let digits = Vec::from_iter(run.iter().copied().skip_while(|digit| *digit == b'0'));
+        if run[0].is_ascii_digit() { (digits.len(), digits) } else { (usize::MAX, run.into()) }
+    };
+    (runs.map(key).collect(), name.into(), namespace.into())
 }
 
 fn nameless(uid: &str) -> ClaimInfo {

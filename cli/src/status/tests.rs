@@ -97,6 +97,14 @@ fn names_stay_text_and_wild_numbers_stay_small() {
 }
 
 #[test]
+fn nodes_are_in_the_order_of_their_numbers() {
+    let sorted = ["2x", "a", "n1", "n1-9", "n1-10", "n02", "n2", "n10", "n99999999999999999999999"];
+    let state = |name| serde_json::from_value(json!({"metadata": {"name": name}})).unwrap();
+    let nodes = Report::of(sorted.iter().rev().map(state)).nodes;
+    assert_eq!(Vec::from_iter(nodes.iter().map(|node| &*node.name)), sorted);
+}
+
+#[test]
 fn wide_output_adds_the_uuids() {
     let text = draw(&report(BUSY_NODE), Style { wide: true, colour: false });
     assert!(text.contains("|.]  (GPU-b)\n    a  2g.10gb  ml/serve  (MIG-x)\n"), "{text}");

@@ -16,8 +16,9 @@ struct Pen(Style);
 
 pub fn draw(report: &Report, style: Style) -> String {
     let pen = Pen(style);
-    let nodes: Vec<_> = report.nodes.iter().map(|node| pen.node(node).join("\n") + "\n").collect();
-    nodes.join("\n")
+    let outage = report.controller_down.iter().map(|it| style.paint(RED, &plain(&it.to_string())));
+    let nodes = report.nodes.iter().map(|node| pen.node(node).join("\n"));
+    Vec::from_iter(outage.chain(nodes).map(|block| block + "\n")).join("\n")
 }
 
 /// The lines below a node's own.
@@ -37,12 +38,12 @@ impl Pen {
     }
 
     fn node(self, node: &Node) -> Vec<String> {
-        let readiness = match node {
-            Node { ready: true, .. } => "ready".into(),
-            _ if node.message.is_empty() && node.reason.is_empty() => {
-                self.0.paint(RED, "not ready: its agent has not reported")
+        let readiness = match (why_not_ready(node), &node.closed) {
+            (Some(cause), _) => self.0.paint(RED, &format!("not ready: {cause}")),
+            (None, Some(cause)) => {
+                self.0.paint(Style::YELLOW, &format!("closed: {}", plain(cause)))
             }
-            _ => self.0.paint(RED, &format!("not ready: {}", cause(&node.reason, &node.message))),
+            (None, None) => "ready".into(),
         };
         let mut lines = vec![format!("{}: {readiness}", plain(&node.name))];
         if let Some(it) = &node.layout {
@@ -51,7 +52,7 @@ impl Pen {
         }
         let width = node.gpus.iter().map(|gpu| title(gpu).chars().count()).max().unwrap_or(0);
         for gpu in &node.gpus {
-            let (row, uuid) = (self.row(gpu), self.detail(Some(&gpu.uuid)));
+            let (row, uuid) = (self.row(gpu, node.is_open()), self.detail(Some(&gpu.uuid)));
             lines.push(format!("  {:width$}  {row}{uuid}", title(gpu)));
             if let Some(fault) = &gpu.unavailable {
                 let fault = format!("unavailable: {}", cause(&fault.reason, &fault.message));
@@ -79,11 +80,11 @@ impl Pen {
         lines
     }
 
-    fn row(self, gpu: &Gpu) -> String {
+    fn row(self, gpu: &Gpu, is_open: bool) -> String {
         let held = gpu.claim.as_ref().map(|claim| format!("held whole by {}", name(claim)));
         if gpu.memory_slices == 0 {
-            return held
-                .unwrap_or(if gpu.unavailable.is_some() { "unused" } else { "free" }.into());
+            let is_free = is_open && gpu.unavailable.is_none();
+            return held.unwrap_or(if is_free { "free" } else { "unused" }.into());
         }
         let at = |start| {
             gpu.slices.iter().position(|it| it.placement.overlaps(Placement { start, size: 1 }))
@@ -101,6 +102,14 @@ impl Pen {
     }
 }
 
+pub fn why_not_ready(node: &Node) -> Option<String> {
+    (!node.ready).then(|| match (&node.agent_down, cause(&node.reason, &node.message)) {
+        (Some(outage), _) => plain(&outage.to_string()),
+        (None, cause) if cause.is_empty() => "its agent has not reported".into(),
+        (None, cause) => cause,
+    })
+}
+
 pub fn title(gpu: &Gpu) -> String {
     let device = gpu.device_name.as_ref().map(|it| format!(" ({})", plain(it))).unwrap_or_default();
     match gpu.index {
@@ -110,6 +119,12 @@ pub fn title(gpu: &Gpu) -> String {
 }
 
 pub fn holder(slice: &Slice) -> String {
+    let parts = slice.claim.as_ref().map(name).into_iter().chain([remarks(slice)]);
+    Vec::from_iter(parts.filter(|part| !part.is_empty())).join(", ")
+}
+
+/// What there is to say of an instance besides its claim.
+pub fn remarks(slice: &Slice) -> String {
     // The agent's message says whose an idle instance is.
     let idle = |use_| {
         format!("{}, {use_}", plain(slice.message.as_deref().unwrap_or("not made by gpu-dra")))
@@ -123,8 +138,8 @@ pub fn holder(slice: &Slice) -> String {
         State::Made(InstanceState::Reclaimable) => return idle("reclaimable"),
         State::Made(InstanceState::Withheld) => return idle("withheld"),
     };
-    let (claim, message) = (slice.claim.as_ref().map(name), slice.message.as_deref().map(plain));
-    [claim, state.map(String::from), message].into_iter().flatten().collect::<Vec<_>>().join(", ")
+    let message = slice.message.as_deref().map(plain);
+    [state.map(String::from), message].into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 pub fn name(claim: &ClaimInfo) -> String {

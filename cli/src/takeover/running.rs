@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::cluster::Cluster;
+use crate::daemons::lease::{Lead, Lookout};
 use crate::daemons::{self, AGENT, CONTROLLER};
 use crate::json::text;
 use crate::output::some_of;
@@ -44,11 +45,11 @@ pub fn refuse_ready_nodes(classic: &[Value]) -> Result<()> {
 }
 
 pub async fn refuse_leader(cluster: &Cluster, namespace: &str) -> Result<()> {
-    let leader = daemons::leader(&cluster.client, namespace).await;
+    let leader = Lookout::new(&cluster.client, namespace).lead().await;
     match leader.context("cannot read the controller's Lease")? {
-        Some(leader) => bail!(
+        Lead::By(leader) => bail!(
             "gpu-dra is still running: controller {leader} renews its Lease; stop it and the agents first"
         ),
-        None => Ok(()),
+        Lead::Vacant(_) => Ok(()),
     }
 }

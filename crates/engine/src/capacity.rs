@@ -15,6 +15,10 @@ impl View<'_> {
     /// Of all ready nodes. What is in use counts wherever it is, and what is free only where it is open.
     pub fn capacity(&self) -> Capacity {
         let mut all = Capacity::of(self.snapshot.ready_nodes().flat_map(|node| &node.gpus));
+        for (name, node) in self.snapshot.reported() {
+            let is_ready = self.snapshot.ready_node(name).is_some();
+            node.gpus.iter().for_each(|gpu| all.add_use_out_of_service(gpu, is_ready));
+        }
         let open = self.snapshot.ready_nodes().filter(|it| self.node_obstacle(&it.name).is_none());
         let (mut as_they_are, mut switched) = (Vec::new(), Vec::new());
         for node in open {

@@ -30,6 +30,8 @@ pub struct Capacity {
     /// Memory slices that are empty, and that no profile can take as things stand.
     pub stranded_slices: u32,
     pub profiles: BTreeMap<String, ProfileCapacity>,
+    /// Allocated whole, and unavailable or on a node that is not ready.
+    pub used_gpus_out_of_service: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -53,6 +55,19 @@ impl Capacity {
             }
         }
         capacity
+    }
+
+    /// Adds what claims hold of a GPU that [`Self::of`] has not counted as usable.
+    pub fn add_use_out_of_service(&mut self, gpu: &Gpu, node_is_ready: bool) {
+        if node_is_ready && gpu.access != Access::Withdrawn {
+            return;
+        }
+        self.used_gpus_out_of_service += u32::from(!gpu.mig_enabled && !gpu.owners().is_empty());
+        for (index, shape) in gpu.geometry.iter().flat_map(|it| it.shapes.iter().enumerate()) {
+            if gpu.taken_of(index) > 0 {
+                self.profiles.entry(shape.name.clone()).or_default().used += gpu.taken_of(index);
+            }
+        }
     }
 
     fn add_slices_of(&mut self, gpu: &Gpu) {

@@ -63,6 +63,39 @@ impl Browser {
         self.call("/url", json!({"url": url})).await.map(drop)
     }
 
+    /// Loads the page anew, with this search of plain letters.
+    pub async fn open_search(&self, search: &str) -> Result<()> {
+        let origin = self.read("html", "location.origin").await?;
+        self.open(&format!("{}/?q={search}", origin.as_str().context("no origin")?)).await
+    }
+
+    /// Presses Back, and again while the search is only the start of the one that it left: a
+    /// pause in typing makes an entry too.
+    pub async fn back_to(&self, search: &str) -> Result<()> {
+        let present = async || {
+            let search = self.read("html", "new URLSearchParams(location.search).get('q')").await?;
+            anyhow::Ok(search.as_str().unwrap_or_default().to_owned())
+        };
+        let left = present().await?;
+        for _ in 0..3 {
+            self.call("/back", json!({})).await?;
+            match present().await? {
+                reached if reached == search => return Ok(()),
+                reached => ensure!(left.starts_with(&reached), "Back leads to {reached:?}"),
+            }
+        }
+        bail!("each key of {left:?} has made an entry in the history")
+    }
+
+    pub async fn has_title(&self, title: &str) -> Result<()> {
+        let is_shown = async || {
+            let shown = self.read("html", "document.title").await?;
+            ensure!(shown == title, "it is {shown}");
+            Ok(())
+        };
+        self.world.until(&format!("the title to be {title:?}"), is_shown).await
+    }
+
     /// The value of a JavaScript expression, in which `all` lists what the CSS `selector` selects.
     pub async fn read(&self, selector: &str, expression: &str) -> Result<Value> {
         let script = format!(

@@ -3,6 +3,8 @@
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 5000;
+/** A search that has stood for this long has been looked at, and Back returns to it. */
+const LOOKED_AT_MS = 1500;
 
 /**
  * @template {Element} T
@@ -17,12 +19,23 @@ function element(page, id, type) {
   return found;
 }
 
+/** What the reader has folded or unfolded stays so. */
+const toggled = new WeakSet();
+document.addEventListener("click", ({ target }) => {
+  const details = target instanceof Element && target.closest("summary")?.parentElement;
+  if (details) toggled.add(details);
+});
+
 /**
  * Makes `shown` equal to `fresh`. What has not changed stays, and keeps its focus and selection.
  * @param {ChildNode} shown
  * @param {ChildNode} fresh
  */
 function update(shown, fresh) {
+  if (shown instanceof HTMLDetailsElement && fresh instanceof HTMLDetailsElement) {
+    const isSamePod = shown.firstChild?.isEqualNode(fresh.firstChild);
+    if (isSamePod && toggled.has(shown)) fresh.open = shown.open;
+  }
   if (shown.isEqualNode(fresh)) return;
   if (!shown.cloneNode().isEqualNode(fresh.cloneNode())) {
     shown.replaceWith(fresh);
@@ -52,13 +65,17 @@ async function refresh(superseded) {
     for (const id of ["link", "view"]) {
       update(element(document, id, HTMLElement), element(page, id, HTMLElement));
     }
+    document.title = page.title;
     answered = new Date();
     offline.replaceChildren();
   } catch {
     if (superseded.aborted || offline.hasChildNodes()) return;
+    const earlier = document.querySelector("#link time")?.textContent;
+    const time = earlier ?? `${answered.toISOString().slice(0, 19).replace("T", " ")} UTC`;
     offline.textContent =
       "Connection to kubectl gpu dashboard lost. Check that it is still running. " +
-      `This is the cluster as of ${answered.toLocaleTimeString()}.`;
+      `This is the cluster as of ${time}.`;
+    if (!earlier) document.title = `Not live · ${document.title}`;
   }
 }
 
@@ -72,9 +89,26 @@ async function poll() {
   }
 }
 
+/**
+ * The last edit of the search in this entry of the history.
+ * @type {{ text: string, at: number, grew: boolean } | undefined}
+ */
+let edit;
+
+// One entry for each search, not for each key: a search is kept when it is cut back or typed over.
 search.addEventListener("input", () => {
-  const query = search.value ? `?${new URLSearchParams({ q: search.value })}` : "";
-  history.replaceState(null, "", `/${query}`);
+  const [text, at] = [search.value, performance.now()];
+  const isKept = !edit || (edit.grew && (!text.startsWith(edit.text) || at - edit.at > LOOKED_AT_MS));
+  const address = text ? `/?${new URLSearchParams({ q: text })}` : "/";
+  history[isKept ? "pushState" : "replaceState"](null, "", address);
+  edit = { text, at, grew: !(edit?.text ?? "").startsWith(text) };
+  scrollTo(0, 0);
+  void poll();
+});
+
+addEventListener("popstate", () => {
+  search.value = new URLSearchParams(location.search).get("q") ?? "";
+  edit = undefined;
   void poll();
 });
 void poll();

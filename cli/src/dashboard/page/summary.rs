@@ -1,19 +1,15 @@
 //! The totals, and the panels beside the map.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
-
 use gpu_dra_planner::{Capacity, ProfileCapacity};
 use maud::{Markup, html};
 
-use super::{Text, fact_link, more, number};
-use crate::dashboard::overview::{Node, Overview, Pending};
-use crate::dashboard::search::{Query, link};
+use super::parts::{fact_link, narrowed, panel};
+use super::text::{Prose, Text, more, number};
+use crate::dashboard::found::Found;
+use crate::dashboard::overview::{Node, Overview};
 
 const MAX_PROFILES: usize = 100;
-const MAX_CAUSES: usize = 10;
-const MAX_PODS: usize = 5;
-const MAX_UNHEALTHY: usize = 10;
+const MAX_NODES: usize = 10;
 
 pub fn totals(Overview { nodes, capacity, pending, .. }: &Overview) -> Markup {
     let ready = nodes.iter().filter(|node| node.ready).count();
@@ -35,12 +31,16 @@ pub fn totals(Overview { nodes, capacity, pending, .. }: &Overview) -> Markup {
 
 pub fn capacity(capacity: &Capacity) -> Markup {
     let Capacity { free_gpus: available, used_gpus: used, .. } = *capacity;
-    let whole = ProfileCapacity { total: available + used, used, available };
+    let whole = ProfileCapacity {
+        total: available + used,
+        used: used + capacity.used_gpus_out_of_service,
+        available,
+    };
     let mut rows: Vec<_> = capacity.profiles.iter().map(|(name, it)| (&**name, *it)).collect();
     // Of two names that start alike, the shorter has the smaller memory.
     rows.sort_by_key(|(name, _)| (name.chars().next(), name.find("gb"), *name));
     rows.truncate(MAX_PROFILES);
-    rows.extend((whole.total > 0).then_some(("whole GPU", whole)));
+    rows.extend((whole != ProfileCapacity::default()).then_some(("whole GPU", whole)));
     html! {
         section #capacity .card {
             h2 { "Free capacity" }
@@ -65,65 +65,29 @@ pub fn capacity(capacity: &Capacity) -> Markup {
     }
 }
 
-/// Pods that wait for the same cause share an entry.
-pub fn pending(pending: &[Pending], query: &Query) -> Markup {
-    let found: Vec<_> = pending.iter().filter(|it| query.finds(&[&it.keywords()])).collect();
-    let mut causes = BTreeMap::<_, Vec<_>>::new();
-    for Pending { name, cause, .. } in &found {
-        causes.entry((cause.reason.name(), &cause.message)).or_default().push(name);
-    }
-    let mut causes = Vec::from_iter(causes);
-    causes.sort_by_key(|(_, pods)| Reverse(pods.len()));
-    let left_out: usize = causes.iter().skip(MAX_CAUSES).map(|(_, pods)| pods.len()).sum();
-    let entries = html! {
-        @for ((reason, message), pods) in causes.iter().take(MAX_CAUSES) {
-            li {
-                b.warn { (reason) }
-                p.names {
-                    @for (place, pod) in pods.iter().take(MAX_PODS).enumerate() {
-                        @if place > 0 { ", " }
-                        (Text(pod))
+/// The nodes with a fault, and apart from them those that someone has closed.
+pub fn troubled(found: &Found) -> Markup {
+    let list = |state, heading, look, problems: fn(&Node) -> &[String]| {
+        let nodes: Vec<_> = found.nodes.iter().filter(|node| !problems(node).is_empty()).collect();
+        let content = html! {
+            ul {
+                @for node in nodes.iter().take(MAX_NODES) {
+                    li {
+                        b class=(look) { (fact_link("node", &node.name)) }
+                        p { (Prose(&problems(node)[0])) (more(problems(node).len(), 1)) }
                     }
-                    (more(pods.len(), MAX_PODS))
                 }
-                p { (Text(message)) }
+                @if nodes.len() > MAX_NODES {
+                    @let all = narrowed(found.query, state);
+                    li { p { a href=(all) { "Show all " (number(nodes.len())) " on the map" } } }
+                }
             }
-        }
-        @if left_out > 0 {
-            li { p { (number(left_out)) " more wait for other causes. Search to find them." } }
-        }
+        };
+        let says_none = state == "unhealthy" && found.query.is_empty();
+        html! { @if says_none || !nodes.is_empty() { (panel(state, heading, nodes.len(), content)) } }
     };
-    panel("pending", "Pending pods", found.len(), query, entries)
-}
-
-pub fn unhealthy(found: &[&Node], query: &Query) -> Markup {
-    let nodes: Vec<_> = found.iter().filter(|node| !node.problems.is_empty()).collect();
-    let entries = html! {
-        @for node in nodes.iter().take(MAX_UNHEALTHY) {
-            li {
-                b.bad { (fact_link("node", &node.name)) }
-                p { (Text(&node.problems[0])) (more(node.problems.len(), 1)) }
-            }
-        }
-        @if nodes.len() > MAX_UNHEALTHY {
-            @let all = link(&format!("is:unhealthy {}", query.search), 1);
-            li { p { a href=(all) { "Show all " (number(nodes.len())) " on the map" } } }
-        }
-    };
-    panel("unhealthy", "Unhealthy nodes", nodes.len(), query, entries)
-}
-
-fn panel(id: &str, heading: &str, count: usize, query: &Query, entries: Markup) -> Markup {
     html! {
-        section.card id=(id) {
-            h2.spread { (heading) " " small { (number(count)) } }
-            @if count > 0 {
-                ul { (entries) }
-            } @else if query.is_empty() {
-                p.faint { "None." }
-            } @else {
-                p.faint { "None matches the search." }
-            }
-        }
+        (list("unhealthy", "Unhealthy nodes", "bad", |node| &node.faults))
+        (list("closed", "Nodes closed in whole or part", "warn", |node| &node.closures))
     }
 }

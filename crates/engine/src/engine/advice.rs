@@ -121,6 +121,15 @@ impl Engine {
         self.view().limitations_of(pod).iter().map(ToString::to_string).chain(unsure).collect()
     }
 
+    /// The pods that are bound to a node and use the claim with this uid.
+    pub fn bound_users(&self, uid: &str) -> Vec<Key> {
+        let users = self.cache.claims.get(uid).into_iter().flat_map(|it| self.cache.users(it));
+        users
+            .filter(|key| self.cache.pod(key).is_some_and(|it| it.node.is_some()))
+            .cloned()
+            .collect()
+    }
+
     /// The verdict on each node, for a workload that has yet to be allocated.
     pub fn by_node(&self, id: &WorkloadId) -> Vec<NodeVerdict> {
         let workload =

@@ -1,0 +1,78 @@
+//! A node's table: what the map has no room to spell out.
+
+use gpu_dra_crds::ClaimInfo;
+use maud::{Markup, html};
+
+use super::text::{Prose, Text, more};
+use crate::dashboard::found::Found;
+use crate::dashboard::map::Row;
+use crate::dashboard::overview::Node;
+use crate::status::report::Slice;
+use crate::status::text::{MAX_CELLS, name, remarks};
+
+const MAX_PODS: usize = 10;
+
+/// Of these rows, what the search finds.
+pub fn table(found: &Found, node: &Node, rows: &[Row]) -> Markup {
+    html! {
+        .scroll {
+            table.rows {
+                thead { tr { th { "GPU" } th { "What" } th { "Holder" } th { "UUID" } } }
+                tbody {
+                    @for row @ Row { gpu, .. } in rows.iter().filter(|row| found.has_row(node, row)) {
+                        @let what = html! {
+                            b { (Text(&gpu.product_name)) }
+                            @if let Some(name) = &gpu.device_name { " " small.name { (Text(name)) } }
+                        };
+                        (line(&row.index(), what, holder(found, &gpu.claim, ""), Some(&gpu.uuid)))
+                        @let cells = row.cells.iter().filter(|cell| found.has_cell(node, row, cell));
+                        @for slice in cells.filter_map(|cell| gpu.slices.get(cell.slice?)) {
+                            (instance(found, slice))
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn instance(found: &Found, slice: &Slice) -> Markup {
+    let what = html! { (Text(&slice.profile)) small { " from slice " (slice.placement.start) } };
+    html! {
+        (line("", what, holder(found, &slice.claim, &remarks(slice)), slice.uuid.as_deref()))
+        @for part in slice.compute_instances.iter().take(MAX_CELLS as usize) {
+            @let what = html! { span.part { (Text(&part.profile)) } small { " compute instance" } };
+            @let state = if part.claim.is_some() { "" } else { "unclaimed" };
+            (line("", what, holder(found, &part.claim, state), part.uuid.as_deref()))
+        }
+    }
+}
+
+fn line(index: &str, what: Markup, holder: Markup, uuid: Option<&str>) -> Markup {
+    html! {
+        tr {
+            th scope="row" { (index) }
+            td { (what) }
+            td { (holder) }
+            td.faint.name { (Text(uuid.unwrap_or_default())) }
+        }
+    }
+}
+
+fn holder(found: &Found, claim: &Option<ClaimInfo>, remarks: &str) -> Markup {
+    let users = claim.as_ref().and_then(|claim| found.overview.users.get(&claim.uid));
+    html! {
+        @if let Some(claim) = claim {
+            span.name { (Text(&name(claim))) }
+            @if !remarks.is_empty() { ", " }
+        }
+        (Prose(remarks))
+        @if let Some(pods) = users.map(|it| &it.pods) {
+            small {
+                @if pods.len() == 1 { " pod" } @else { " pods" }
+                @for pod in pods.iter().take(MAX_PODS) { " " span.name { (Text(pod)) } }
+                (more(pods.len(), MAX_PODS))
+            }
+        }
+    }
+}
