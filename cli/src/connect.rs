@@ -1,6 +1,5 @@
 //! Reaching the cluster as kubectl would.
 
-use std::fmt::Debug;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -8,7 +7,7 @@ use gpu_dra_crds::{NodeAllocationState, describe_error, lacks_right};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::core::DeserializeGuard;
-use kube::{Api, Client, Config, ResourceExt};
+use kube::{Api, Client, Config, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
 use crate::output::complain;
@@ -43,7 +42,7 @@ impl Options {
             );
             config.default_namespace.clone_from(namespace);
         }
-        Ok(Client::try_from(config)?)
+        Ok(gpu_dra_client::connect(config)?)
     }
 
     async fn config(&self) -> Result<Config> {
@@ -71,27 +70,16 @@ fn is_dns_label(name: &str) -> bool {
     (1..=63).contains(&name.len()) && name.bytes().all(is_allowed) && name.trim_matches('-') == name
 }
 
-/// Visits objects a page at a time, so that neither side holds a large cluster's whole list.
-pub async fn pages<K>(
+/// Visits objects a page at a time. What cannot be read of one is left out, with a warning.
+pub async fn pages<K: Resource + Clone + DeserializeOwned>(
     api: &Api<K>,
     choice: ListParams,
     mut visit: impl FnMut(K),
-) -> kube::Result<()>
-where
-    K: Clone + Debug + DeserializeOwned,
-{
-    let mut page = choice.limit(500);
-    loop {
-        let list = api.list(&page).await?;
-        list.items.into_iter().for_each(&mut visit);
-        match list.metadata.continue_.filter(|token| !token.is_empty()) {
-            Some(token) => page = page.continue_token(&token),
-            None => return Ok(()),
-        }
-    }
+) -> kube::Result<()> {
+    gpu_dra_client::pages(api, choice, |it| complain("warning", it), |it| visit(it.object)).await
 }
 
-pub async fn list<K: Clone + Debug + DeserializeOwned>(api: &Api<K>) -> kube::Result<Vec<K>> {
+pub async fn list<K: Resource + Clone + DeserializeOwned>(api: &Api<K>) -> kube::Result<Vec<K>> {
     let mut objects = Vec::new();
     pages(api, ListParams::default(), |object| objects.push(object)).await?;
     Ok(objects)

@@ -6,7 +6,7 @@ mod pod_spec;
 mod tests;
 
 use anyhow::{Context, Result, ensure};
-use gpu_dra_crds::{DraApi, Shallow};
+use gpu_dra_crds::DraApi;
 use gpu_dra_engine::WorkloadStatus;
 use gpu_dra_kube::Change;
 use gpu_dra_model::Reason;
@@ -65,10 +65,10 @@ pub async fn run(client: Client, Options { files, output }: Options) -> Result<A
 async fn templates(client: Client, api: DraApi) -> Result<Vec<Value>> {
     let version: kube::core::GroupVersion = api.api_version().parse()?;
     let kind = ApiResource::from_gvk(&version.with_kind("ResourceClaimTemplate"));
-    Ok(list(&Api::<Shallow<DynamicObject>>::all_with(client, &kind))
+    Ok(list(&Api::<DynamicObject>::all_with(client, &kind))
         .await?
         .iter()
-        .map(|it| json!(it.0))
+        .map(|it| json!(it))
         .collect())
 }
 

@@ -11,7 +11,7 @@ use gpu_dra_crds::{
 use gpu_dra_engine::{Involved, Target};
 use gpu_dra_kube::watch::Complaints;
 use gpu_dra_kube::{Call, Object, Reply, Verb};
-use gpu_dra_model::{Cause, Key, ParametersKind, Pod, WorkloadId};
+use gpu_dra_model::{Cause, Key, ParametersKind, Pod, WorkloadId, refusal};
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{Method, Request, StatusCode};
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
@@ -90,9 +90,7 @@ impl<'a> Executor<'a> {
         Ok(match head.status {
             StatusCode::CONFLICT => Reply::Conflict,
             StatusCode::NOT_FOUND if names_it => Reply::NotFound,
-            StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN | StatusCode::UNPROCESSABLE_ENTITY => {
-                let Address { collection, name, .. } = &address;
-                tracing::warn!(target = %format_args!("{collection}/{name}"), why = ?status.message, "the API server refused a call");
+            code if refusal::is_refusal(code.as_u16(), &status.message) => {
                 Reply::Refused(status.message)
             }
             code => {
@@ -117,7 +115,7 @@ impl<'a> Executor<'a> {
             K: Resource<DynamicType = ()> + DeserializeOwned + Into<Object>,
         {
             let read =
-                |body: &[u8]| serde_json::from_slice::<K>(body).map(|it| Reply::Object(it.into()));
+                |body: &[u8]| gpu_dra_client::read::<K>(body).map(|it| Reply::Object(it.into()));
             let namespace = Some(namespace).filter(|it| !it.is_empty());
             Address { collection: K::url_path(&(), namespace), name: name.into(), read }
         }

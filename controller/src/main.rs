@@ -12,7 +12,6 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::Parser;
 use gpu_dra_daemon::Readiness;
-use kube::Client;
 use prometheus_client::registry::Registry;
 
 use flags::{Arguments, Command};
@@ -35,12 +34,13 @@ async fn run(flags: Arguments) -> anyhow::Result<()> {
         "cannot find the cluster; set KUBECONFIG or --kubeconfig, or run in a pod with a service account",
     )?;
     if let Some(Command::CheckUninstall) = flags.command {
-        return uninstall::check(config.try_into()?, &flags.namespace).await;
+        return uninstall::check(gpu_dra_client::connect(config)?, &flags.namespace).await;
     }
     let stop = gpu_dra_daemon::stop_signal()?;
     // The engine plans its own retries, on the state of the moment.
     config.default_retry = false;
-    let client = Client::try_from(config).context("cannot set up a client for the API server")?;
+    let client =
+        gpu_dra_client::connect(config).context("cannot set up a client for the API server")?;
 
     let (readiness, mut registry) = (Readiness::default(), Registry::default());
     let metrics = Metrics::new(&mut registry);

@@ -71,6 +71,7 @@ impl Metrics {
         ];
         let slices = [
             ("free", capacity.free_slices),
+            ("withheld", capacity.withheld_slices),
             ("used", capacity.used_slices),
             ("stranded", capacity.stranded_slices),
         ];

@@ -2,17 +2,16 @@
 //! finish terminating, and its instances stay on the GPUs.
 
 use std::collections::BTreeMap;
-use std::fmt::Debug;
 
 use anyhow::{Context, Result};
 use gpu_dra_crds::classic::ResourceClaim;
 use gpu_dra_crds::names::{DRIVER, FINALIZER};
-use gpu_dra_crds::{DraApi, NodeAllocationState, Shallow};
+use gpu_dra_crds::{DraApi, NodeAllocationState};
 use gpu_dra_daemon::one_line;
 use gpu_dra_v1::Granted;
 use k8s_openapi::api::resource::v1;
 use kube::api::ListParams;
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
 /// Fails with the names of the claims that still need the driver.
@@ -25,9 +24,7 @@ pub async fn check(client: Client, namespace: &str) -> Result<()> {
         .context("cannot list NodeAllocationStates")?;
     match DraApi::discover(&client).await.context("cannot reach the API server")? {
         Some(DraApi::Classic) => each(Api::all(client), |it| lines.extend(unreleased(&it))).await,
-        Some(DraApi::V1) => {
-            each(Api::all(client), |Shallow(it)| lines.extend(allocated(&it))).await
-        }
+        Some(DraApi::V1) => each(Api::all(client), |it| lines.extend(allocated(&it))).await,
         // There can be no claims, and the agents have said what is left of earlier ones.
         None => Ok(()),
     }
@@ -89,15 +86,8 @@ fn held_on(state: &NodeAllocationState) -> impl Iterator<Item = (String, String)
 
 async fn each<K>(api: Api<K>, mut visit: impl FnMut(K)) -> kube::Result<()>
 where
-    K: Clone + Debug + DeserializeOwned,
+    K: Resource + Clone + DeserializeOwned,
 {
-    let mut page = ListParams::default().limit(500);
-    loop {
-        let list = api.list(&page).await?;
-        list.items.into_iter().for_each(&mut visit);
-        page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
-        if page.continue_token.is_none() {
-            return Ok(());
-        }
-    }
+    let complain = |complaint: &str| eprintln!("warning: {complaint}");
+    gpu_dra_client::pages(&api, ListParams::default(), complain, |it| visit(it.object)).await
 }

@@ -17,7 +17,6 @@ mod node_state;
 mod parameters;
 mod quantity;
 mod selector;
-mod shallow;
 mod sharing;
 
 pub use definitions::{Definition, definitions};
@@ -29,5 +28,4 @@ pub use parameters::*;
 pub use quantity::Quantity;
 pub use resource::lean_metadata;
 pub use selector::{Compared, GpuSelector, Operator};
-pub use shallow::Shallow;
 pub use sharing::*;

@@ -10,7 +10,7 @@ const PATTERN: &str =
 
 /// A Kubernetes quantity, such as `8Gi` or `1024`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged)]
+#[serde(untagged, expecting = "expected a whole number or a quantity, such as 8Gi")]
 pub enum Quantity {
     Number(i64),
     Text(String),

@@ -61,11 +61,11 @@ groups:
         annotations:
           summary: NVML keeps failing on {{ $labels.node }} with {{ $labels.error }}. Read the agent's log.
 
-      # The reasons left out pass when other pods end.
+      # The reasons left out pass when other pods end, or are not about GPUs.
       - alert: GpuDraClaimsCannotBeServed
         expr: |
           max by (reason) (
-            gpu_dra_pending{reason!~"Full|Fragmented|InstanceLimit|NotTogether|WaitingInLine|Negotiating|SchedulingGated|ClaimInUse"}
+            gpu_dra_pending{reason!~"Full|Fragmented|InstanceLimit|NotTogether|WaitingInLine|Negotiating|SchedulingGated|ClaimInUse|ClaimReleasing|NotScheduled|NotStarted"}
           ) > 0
         for: 15m
         labels: {severity: warning}

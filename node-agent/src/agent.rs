@@ -32,8 +32,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpu_dra_crds::{AllocatedClaim, ClaimInfo};
+use gpu_dra_model::refusal;
 
-use crate::{Checkpoint, Config, Decision, Event, NodeSettings, Now, Step, Stored};
+use crate::{Checkpoint, Config, Decision, Event, NodeSettings, Now, Step, StepError, Stored};
 
 #[derive(Clone, Debug)]
 pub struct Agent {
@@ -174,6 +175,8 @@ impl Turn {
 #[derive(Clone, Debug, Default)]
 struct Retry {
     failures: u32,
+    /// How many of the last were refusals for good.
+    refusals: u32,
     at: Duration,
     error: String,
 }
@@ -190,6 +193,25 @@ impl Retry {
         };
         self.at = now.elapsed + Duration::from_millis(pause_ms);
         self.error = error.to_string();
+    }
+
+    /// Like [`Self::failed`], but the tries at a write that is refused for good come to an end.
+    fn write_failed(&mut self, error: StepError, now: Now) {
+        self.failed(&error, now);
+        if matches!(error, StepError::Refused(_)) {
+            (self.failures, self.refusals) =
+                (self.failures.max(Self::QUICK_TRIES), self.refusals + 1);
+            self.at = now.elapsed + refusal::pause(self.refusals);
+        } else {
+            self.refusals = 0;
+        }
+    }
+
+    /// The write or its object has changed, so an earlier refusal says nothing about it.
+    fn forget_refusals(&mut self) {
+        if std::mem::take(&mut self.refusals) > 0 {
+            self.at = Duration::ZERO;
+        }
     }
 
     /// The error, once it has outlasted the quick tries.

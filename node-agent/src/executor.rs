@@ -321,7 +321,7 @@ fn failure_of(event: &Event) -> Option<&str> {
         | Event::DevicesReported { result: Err(error), .. }
         | Event::Published(Err(error)) => match error {
             StepError::Conflict => None,
-            StepError::Failed(message) => Some(message),
+            StepError::Failed(message) | StepError::Refused(message) => Some(message),
         },
         _ => None,
     }

@@ -252,6 +252,9 @@ pub enum StepError {
     /// The cause and the remedy, which the status shows if the failure lasts.
     #[error("{0}")]
     Failed(String),
+    /// The API server refuses this write for what it holds, so repeating it is of little use.
+    #[error("{0}")]
+    Refused(String),
 }
 
 impl From<anyhow::Error> for StepError {

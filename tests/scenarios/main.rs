@@ -19,6 +19,7 @@ mod rights;
 mod sharing;
 mod steering;
 mod takeover;
+mod tenants;
 mod trust;
 mod v1;
 mod verdicts;
@@ -44,6 +45,7 @@ fn main() -> std::process::ExitCode {
     topic("rights", rights::scenarios());
     topic("sharing", sharing::scenarios());
     topic("takeover", takeover::scenarios());
+    topic("tenants", tenants::scenarios());
     topic("trust", trust::scenarios());
     topic("v1", v1::scenarios());
     topic("verdicts", verdicts::scenarios());

@@ -31,7 +31,7 @@ pub fn scenarios() -> Vec<Scenario> {
             d5_d6_a_node_says_when_it_has_no_hook_or_no_nvidia_uvm_and_recovers,
             d11_a_monitor_that_keeps_an_instance_from_being_destroyed_is_named,
     ];
-    if manifests::compat("../field-inputs").is_some() {
+    if manifests::field_input("mps-multi-user.yaml").is_some() {
         all.extend(scenarios![V1Kubelets: f31_containers_of_two_users_share_one_multi_user_daemon]);
     }
     all
@@ -321,8 +321,7 @@ async fn d11_a_monitor_that_keeps_an_instance_from_being_destroyed_is_named(
 
 async fn f31_containers_of_two_users_share_one_multi_user_daemon(world: &World) -> Result<()> {
     let agent = world.start_agent("n1", &Spec::new().gpus(1, models::T4)).await?;
-    let file = manifests::compat("../field-inputs/mps-multi-user.yaml")
-        .context("the test data is gone")?;
+    let file = manifests::field_input("mps-multi-user.yaml").context("the test data is gone")?;
     world.apply_all(manifests::read(file)?).await?;
     world.running("two-users").await?;
 

@@ -27,8 +27,8 @@ pub fn scenarios() -> Vec<Scenario> {
     }
     if manifests::field_input("classic-sweep.yaml").is_some() {
         all.extend(scenarios![ControlPlane130: f33_fit_counts_mig_mode_on_demand]);
-        all.extend(scheduler_mode::scenarios());
     }
+    all.extend(scheduler_mode::scenarios());
     all.extend(random::scenarios());
     all
 }
@@ -85,6 +85,9 @@ async fn f34(world: &World) -> Result<()> {
     world.mig_pod("p", &["3g.40gb"]).await?;
     views.list(&[("p", "NodeUnsuitable", "Node large is cordoned")]).await?;
     views.offer("3g.40gb", 0).await?;
+    let status = ask(&world.in_driver_namespace(), &["status"]).await?;
+    ensure!(status["nodes"][0]["closed"].to_string().contains("large is cordoned"), "{status:#}");
+    assert_eq!(views.metric(r#"gpu_dra_slices{state="withheld"}"#)?, 8);
 
     let taint = json!({"key": "team", "value": "red", "effect": "NoSchedule"});
     set(json!({"unschedulable": false, "taints": [taint]})).await?;

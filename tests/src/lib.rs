@@ -14,7 +14,9 @@ mod proxy;
 pub mod released;
 mod runner;
 mod scenario;
+pub mod schema;
 mod site;
+pub mod tenant;
 mod world;
 
 pub use agent::Agent;

@@ -45,11 +45,11 @@ pub enum Look {
 
 impl From<Gpu> for Row {
     fn from(gpu: Gpu) -> Self {
-        let problem = gpu
-            .unavailable
-            .as_ref()
-            .zip(gpu.index)
-            .map(|(it, index)| format!("GPU {index}: {}", cause(&it.reason, &it.message)));
+        let also = if gpu.is_also_cordoned() { " (also cordoned)" } else { "" };
+        let problem =
+            gpu.unavailable.as_ref().zip(gpu.index).map(|(it, index)| {
+                format!("GPU {index}{also}: {}", cause(&it.reason, &it.message))
+            });
         let reason = gpu.unavailable.as_ref().map(|it| &*it.reason);
         let keywords = Keywords::of([&*title(&gpu), &gpu.uuid]);
         let keywords = keywords.saying(problem.as_deref().into_iter().chain(reason));

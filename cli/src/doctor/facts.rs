@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use futures::{StreamExt, stream};
 use gpu_dra_crds::classic::{ResourceClaim, ResourceClass};
 use gpu_dra_crds::names::{DRIVER, LEASE};
-use gpu_dra_crds::{ClaimInfo, DeviceClassParameters, DraApi, NodeAllocationState, Shallow};
+use gpu_dra_crds::{ClaimInfo, DeviceClassParameters, DraApi, NodeAllocationState};
 use gpu_dra_engine::Limitation;
 use gpu_dra_v1::Granted;
 use gpu_dra_v1::names::MIG_CLASS;
@@ -165,8 +165,8 @@ async fn v1_claims(client: &Client, for_all_slices: &mut Vec<String>) -> Known<V
             granted.held_devices().map(|name| (granted.pool.clone(), name.into())).collect();
         (!devices.is_empty()).then_some(Allocated { claim: granted.claim, devices })
     };
-    let claims = all::<Shallow<v1::ResourceClaim>>(client).await?;
-    let claims = || claims.iter().map(|claim| &claim.0);
+    let claims = all::<v1::ResourceClaim>(client).await?;
+    let claims = || claims.iter();
     let name = |it: &v1::ResourceClaim| Some(format!("{}/{}", it.namespace()?, it.name_any()));
     for_all_slices.extend(claims().filter(|it| asks_for_all_slices(it)).filter_map(name));
     Ok(claims().filter_map(Granted::of).filter_map(allocated).collect())

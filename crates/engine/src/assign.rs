@@ -228,9 +228,14 @@ impl<'a> Search<'a> {
     /// Whether both ask for the same GPUs and are allowed on the same nodes.
     pub fn is_like(&self, other: &Search<'a>) -> bool {
         let (ours, theirs) = (self.workload, other.workload);
-        // A bound pod may have devices waiting for it, and parts depend on their slices.
+        // A bound pod may have devices waiting for it, parts depend on their slices, and a message
+        // may name another driver's claim.
         let is_simple = |search: &Search| {
+            let mut claims =
+                search.pod.iter().flat_map(|(key, pod)| self.view.cache.claims_of(key, pod));
             search.bound_to().is_none()
+                && (search.workload.selectors.is_empty()
+                    || claims.all(|it| it.is_unallocated() || it.is_ours()))
                 && search.workload.parts.is_empty()
                 && !search.workload.divides_slices()
         };

@@ -165,6 +165,12 @@ impl Cache {
         })
     }
 
+    /// Volumes and other drivers can take long, and the scheduler may be binding the pod meanwhile.
+    pub fn awaits_others(&self, key: &Key, pod: &PodInfo) -> bool {
+        let is_foreign = |claim: &Claim| claim.is_unallocated() && self.our_class(claim).is_none();
+        pod.has_volume_claims || self.claims_of(key, pod).any(is_foreign)
+    }
+
     /// The pod's context, unless it is left over from an earlier pod of the same name.
     pub fn context_of(&self, key: &Key, pod: &PodInfo) -> Option<&SchedulingContext> {
         self.contexts.get(key).filter(|context| context.owning_pod.as_ref() == Some(&pod.uid))

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpu_dra_model::Version;
+use gpu_dra_model::{Cause, Version};
 
 use crate::work_queue::Task;
-use crate::write::{Action, Reply, Target};
+use crate::write::{Action, Involved, Reply, Target};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
@@ -19,6 +19,14 @@ pub struct Calls {
     /// The last call on each target, until it has succeeded.
     unfinished: BTreeMap<Target, Attempt>,
     actions: Vec<Action>,
+    /// By the object that refuses their writes for good.
+    pub refused: BTreeMap<Target, BTreeMap<Involved, Refused>>,
+}
+
+pub struct Refused {
+    pub times: u32,
+    /// What the workload was told, and when.
+    pub told: (Cause, Duration),
 }
 
 #[derive(Clone)]
@@ -87,6 +95,24 @@ impl Calls {
         last.failures = last.failures.saturating_add(1);
         last.progress = Progress::BackingOff(until);
         Some((answered, Some(until)))
+    }
+
+    /// Counts a refusal for good.
+    pub fn refuse(
+        &mut self,
+        target: Target,
+        workload: Involved,
+        cause: &Cause,
+        now: Duration,
+    ) -> &Refused {
+        let told = (cause.clone(), now);
+        let workloads = self.refused.entry(target).or_default();
+        let refused = workloads.entry(workload).or_insert(Refused { times: 0, told: told.clone() });
+        refused.times += 1;
+        if refused.told.0 != *cause {
+            refused.told = told;
+        }
+        refused
     }
 
     /// Holds calls back as a conflict would, because a read has shown that the cache is behind.

@@ -27,6 +27,7 @@ impl View<'_> {
         }
         let open = Capacity::of(as_they_are.iter().flat_map(|gpus| gpus.iter()));
         all.withheld_gpus = all.free_gpus - open.free_gpus;
+        all.withheld_slices = all.free_slices.saturating_sub(open.free_slices);
         (all.free_gpus, all.free_slices) = (open.free_gpus, open.free_slices);
         for (name, profile) in &mut all.profiles {
             profile.available = open.profiles.get(name).map_or(0, |it| it.available);

@@ -18,6 +18,7 @@ mod mig_modes;
 mod negotiation;
 mod observe;
 mod parameters;
+mod refusals;
 mod round;
 mod scheduler_mode;
 mod serve;
@@ -115,6 +116,7 @@ impl Engine {
                 (Task::Audit, _) => self.audit(),
                 (Task::Review, _) => self.review(),
                 (Task::Explain, _) => self.explain_afresh(),
+                (Task::Stale, _) => self.serve_stale(),
                 (Task::Reserve, _) => self.reserve_early(),
                 (task @ (Task::Serve(_) | Task::Offer(_)), _) => self.serve_in_order(task),
                 (Task::Parameters(kind, key), _) => self.judge_parameters(kind, key),
@@ -180,22 +182,6 @@ impl Engine {
         }
     }
 
-    fn explain_afresh(&mut self) {
-        // Starting over would keep those at the back from ever having their turn.
-        if self.round.ran_out {
-            return self.tasks.add_soon(self.now, Task::Explain);
-        }
-        let has_yet_to_run = |id| self.cache.pod_of(id).is_some_and(|(_, it)| it.node.is_none());
-        for (id, queued) in self.queue.iter() {
-            if queued.cause.is_some()
-                || self.queue.waiting.contains_key(&queued.rank)
-                || has_yet_to_run(id)
-            {
-                self.tasks.add(Task::Serve(id.clone()));
-            }
-        }
-    }
-
     fn audit(&mut self) {
         self.tasks.add_at(self.now + AUDIT_PERIOD, Task::Audit);
         self.tasks.add(Task::Classes);
@@ -210,5 +196,6 @@ impl Engine {
                 self.tasks.add(Task::Serve(id.clone()));
             }
         }
+        self.audit_refusals();
     }
 }

@@ -19,6 +19,8 @@ pub enum Task {
     Serve(WorkloadId),
     /// This node may have room for a waiting workload.
     Offer(String),
+    /// Go on with those whom `Explain` has found, behind all who have a reason to be served.
+    Stale,
     /// Set room aside for those who have waited long.
     Reserve,
     Claim(Uid),

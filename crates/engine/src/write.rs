@@ -94,3 +94,17 @@ pub enum Reply<Object> {
         retry_after: Option<Duration>,
     },
 }
+
+impl std::fmt::Display for Target {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Claim(it) => write!(f, "ResourceClaim {}/{}", it.namespace, it.name),
+            Self::Class(name) => write!(f, "DeviceClass {name}"),
+            Self::Context(key) => write!(f, "PodSchedulingContext {key}"),
+            Self::NodeState(node) => write!(f, "NodeAllocationState {node}"),
+            Self::Parameters(kind, key) => write!(f, "{kind} {key}"),
+            Self::Pod(key) => write!(f, "Pod {key}"),
+            Self::Event(it) => write!(f, "an Event for {}", it.id.key()),
+        }
+    }
+}

@@ -10,6 +10,7 @@ use gpu_dra_engine::{Engine, Mode, Settings, Target, WorkloadStatus};
 use gpu_dra_model::{Key, PodInfo, Version, WorkloadId, key};
 
 use crate::protocol::{Call, Change, Kind, Object, Reply};
+use crate::refusals::Refusals;
 use crate::{calls, classic, v1};
 
 /// Times are offsets on any monotonic clock.
@@ -21,6 +22,7 @@ pub struct Allocator {
     versions: BTreeMap<(Kind, Key), Version>,
     /// Nothing is decided until each of these has been listed.
     unlisted: BTreeSet<Kind>,
+    refusals: Refusals,
 }
 
 /// An engine that is only asked questions.
@@ -36,7 +38,7 @@ impl Allocator {
             }
         };
         let unlisted = Kind::of(api).iter().copied().collect();
-        Self { api, engine, v1, versions: BTreeMap::new(), unlisted }
+        Self { api, engine, v1, versions: BTreeMap::new(), unlisted, refusals: Refusals::default() }
     }
 
     pub fn is_synced(&self) -> bool {
@@ -68,8 +70,19 @@ impl Allocator {
     /// The calls to make now, in any order. Each must be answered with [`Self::completed`].
     pub fn decide(&mut self, now: Duration) -> Vec<Call> {
         self.engine.set_time(now);
-        let actions = if self.is_synced() { self.engine.decide() } else { Vec::new() };
-        actions.into_iter().map(|action| calls::call(action, &self.v1)).collect()
+        let (mut calls, mut has_news) = (Vec::new(), self.is_synced());
+        while std::mem::take(&mut has_news) {
+            for action in self.engine.decide() {
+                let (version, call) = (action.version, calls::call(action, &self.v1));
+                if let Some(why) = self.refusals.standing(&call, version, now) {
+                    self.engine.completed(&call.target, &Reply::Refused(why));
+                    has_news = true;
+                } else {
+                    calls.push(call);
+                }
+            }
+        }
+        calls
     }
 
     /// When to call [`Self::decide`] again if nothing else happens.
@@ -79,6 +92,9 @@ impl Allocator {
 
     pub fn completed(&mut self, target: &Target, reply: Reply, now: Duration) {
         self.engine.set_time(now);
+        if let Some(why) = self.refusals.completed(target, &reply, now) {
+            tracing::warn!(?why, "the API server refuses a call about {target}");
+        }
         let Some(planned_on) = self.engine.completed(target, &reply) else { return };
         let id = match target {
             Target::Claim(claim) => (Kind::Claim, Key::new(&claim.namespace, &claim.name)),
@@ -134,9 +150,6 @@ impl Allocator {
 
     fn set(&mut self, kind: Kind, key: Key, object: Option<Object>) {
         let version = object.as_ref().map(|it| key::version_of(it.metadata()));
-        if let Some(Object::Malformed(_, _, error)) = &object {
-            tracing::warn!(?kind, %key, ?error, "cannot read an object");
-        }
         let engine = &mut self.engine;
         match (kind, object, self.api) {
             (_, Some(Object::Node(node)), _) => engine.set_node(&key.name, Some(*node)),

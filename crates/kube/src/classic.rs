@@ -1,5 +1,6 @@
 //! The adapter for classic DRA, `resource.k8s.io/v1alpha2`.
 
+use gpu_dra_client::Flaw;
 use gpu_dra_crds::Handle;
 use gpu_dra_crds::classic::{
     AllocationMode, AllocationResult, ClaimSchedulingStatus, Consumer, ParametersRef,
@@ -20,10 +21,22 @@ pub(crate) fn set(engine: &mut Engine, kind: Kind, key: &Key, object: Option<Obj
     use ParametersKind::{Compute, Gpu, Mig};
     let unreadable =
         |error| Cause::invalid(format!("{:?} cannot be read ({error}); correct it", key.name));
+    let (object, flaw) = Object::and_flaw(object);
     match (kind, object) {
-        (_, Some(Object::Claim(it))) => engine.set_claim(key, Some(claim(*it))),
+        (_, Some(Object::Claim(it))) => {
+            let mut claim = claim(*it);
+            if let Some(flaw) = flaw {
+                keep_allocation(&mut claim, engine.claim(key), &flaw);
+                claim.parameters = Some(Err(unreadable(flaw.cause)));
+            }
+            engine.set_claim(key, Some(claim))
+        }
         (Kind::Claim, None) => engine.set_claim(key, None),
-        (_, Some(Object::Class(it))) => engine.set_class(&key.name, Some(class(&key.name, *it))),
+        (_, Some(Object::Class(it))) => {
+            let mut class = class(&key.name, *it);
+            class.parameters = flaw.map(|it| Err(unreadable(it.cause))).or(class.parameters);
+            engine.set_class(&key.name, Some(class))
+        }
         (Kind::Class, None) => engine.set_class(&key.name, None),
         (_, Some(Object::Context(it))) => engine.set_context(key, Some(context(*it))),
         (Kind::Context, None) => engine.set_context(key, None),
@@ -100,6 +113,19 @@ fn claim(ResourceClaim { metadata, spec, status }: ResourceClaim) -> Claim {
         reserved_for: status.reserved_for.into_iter().map(|consumer| consumer.uid).collect(),
         deallocation_requested: status.deallocation_requested,
         ..Claim::of(&metadata)
+    }
+}
+
+/// What is missing from a claim must not look like a reason to take its devices back.
+fn keep_allocation(claim: &mut Claim, known: Option<&Claim>, flaw: &Flaw) {
+    let known = known.filter(|it| it.uid == claim.uid && it.is_ours());
+    let may_be_ours = claim.is_protected() || flaw.affects("metadata");
+    if flaw.hides_allocation() && may_be_ours && claim.devices().is_none() {
+        let by_ledger = ClaimState::Ours { node: None, devices: None };
+        claim.state = known.map_or(by_ledger, |it| it.state.clone());
+    }
+    if claim.is_ours() && (flaw.hides_allocation() || !claim.deleting) {
+        claim.reserved_for.push("unknown".into());
     }
 }
 

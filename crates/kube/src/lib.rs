@@ -7,6 +7,7 @@ mod allocator;
 mod calls;
 mod classic;
 mod protocol;
+mod refusals;
 mod v1;
 pub mod watch;
 

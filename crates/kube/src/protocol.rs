@@ -1,5 +1,6 @@
 //! What passes between an allocator and the API server.
 
+use gpu_dra_client::{Flaw, Guarded};
 use gpu_dra_crds::classic::{PodSchedulingContext, ResourceClaim, ResourceClass};
 use gpu_dra_crds::{
     ComputeInstanceClaimParameters, DeviceClassParameters, DraApi, GpuClaimParameters,
@@ -42,6 +43,8 @@ macro_rules! kinds {
             DeviceClass(Box<v1::DeviceClass>),
             /// An object that could not be read, and why.
             Malformed(Kind, Box<ObjectMeta>, String),
+            /// A claim or a class, less the fields that could not be read.
+            PartlyRead(Box<Object>, Box<Flaw>),
         }
 
         impl Object {
@@ -51,6 +54,7 @@ macro_rules! kinds {
                     Self::V1Claim(_) => Kind::Claim,
                     Self::DeviceClass(_) => Kind::Class,
                     Self::Malformed(kind, ..) => *kind,
+                    Self::PartlyRead(object, _) => object.kind(),
                 }
             }
 
@@ -60,6 +64,7 @@ macro_rules! kinds {
                     Self::V1Claim(object) => &object.metadata,
                     Self::DeviceClass(object) => &object.metadata,
                     Self::Malformed(_, metadata, _) => metadata,
+                    Self::PartlyRead(object, _) => object.metadata(),
                 }
             }
         }
@@ -137,7 +142,30 @@ impl From<v1::DeviceClass> for Object {
     }
 }
 
+impl<K: Into<Object>> From<Guarded<K>> for Object {
+    fn from(Guarded { object, flaw }: Guarded<K>) -> Self {
+        let object: Self = object.into();
+        let Some(flaw) = flaw.filter(|it| !it.lost.is_empty()) else { return object };
+        match object.kind() {
+            Kind::Claim if !flaw.affects("spec") && !flaw.hides_allocation() => object,
+            Kind::Claim | Kind::Class => Self::PartlyRead(Box::new(object), Box::new(flaw)),
+            // The scheduler reads these whole, and has the last word.
+            Kind::Context | Kind::Node | Kind::Pod => object,
+            // Part of a ledger or of a selector would say something else than the whole.
+            kind => Self::Malformed(kind, Box::new(object.metadata().clone()), flaw.cause),
+        }
+    }
+}
+
 impl Object {
+    /// What was read, and the flaw if that is only a part.
+    pub(crate) fn and_flaw(object: Option<Self>) -> (Option<Self>, Option<Flaw>) {
+        match object {
+            Some(Self::PartlyRead(object, flaw)) => (Some(*object), Some(*flaw)),
+            whole => (whole, None),
+        }
+    }
+
     /// A NodeAllocationState goes by its node's name, since all lie in one namespace.
     pub(crate) fn identity(&self) -> Key {
         let key = Key::of(self.metadata());

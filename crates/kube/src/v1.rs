@@ -13,7 +13,7 @@ use std::sync::Arc;
 use gpu_dra_crds::{Allocation, Devices, NodeAllocationState, WholeGpu};
 use gpu_dra_engine::Engine;
 use gpu_dra_engine::matcher::DeviceMatcher;
-use gpu_dra_model::{Claim, ClaimState, Key};
+use gpu_dra_model::{Claim, ClaimState, Class, Key};
 use gpu_dra_v1::names::{DRIVER, gpu_device, pool_name};
 use gpu_dra_v1::{Catalog, Granted};
 use serde_json::{Value, json};
@@ -35,13 +35,22 @@ impl Adapter {
 
     /// Tells the engine of an object, or with `None` of its deletion.
     pub fn set(&mut self, engine: &mut Engine, kind: Kind, key: &Key, object: Option<Object>) {
+        let (object, flaw) = Object::and_flaw(object);
+        let unreadable =
+            flaw.as_ref().map(|it| format!("the object cannot be read ({})", it.cause));
         match (kind, object) {
             (_, Some(Object::V1Claim(it))) => {
-                let granted = Granted::of(&it).map(|mut granted| {
-                    granted.reported.clear();
+                let mut granted = Granted::of(&it).map(|mut granted| {
+                    (granted.reported, granted.version) = Default::default();
                     granted
                 });
                 let mut claim = convert::claim(*it);
+                claim.device_claim.config_error = unreadable.or(claim.device_claim.config_error);
+                if flaw.is_some_and(|it| it.hides_allocation()) {
+                    let known = self.granted.get(key).filter(|it| it.claim.uid == claim.uid);
+                    granted = known.cloned().or(granted);
+                }
+                self.selectors.set_claim(key, Some(&claim).filter(|it| it.is_unallocated()));
                 let is_same = self.granted.remove(key) == granted;
                 if let Some(granted) = granted {
                     let known =
@@ -54,11 +63,13 @@ impl Adapter {
             }
             (Kind::Claim, _) => {
                 self.granted.remove(key);
+                self.selectors.set_claim(key, None);
                 engine.set_claim(key, None);
             }
             (Kind::Class, object) => {
                 let class = if let Some(Object::DeviceClass(it)) = object {
-                    Some(convert::class(*it))
+                    let class = convert::class(*it);
+                    Some(Class { config_error: unreadable.or(class.config_error), ..class })
                 } else {
                     None
                 };

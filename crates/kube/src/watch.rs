@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, future};
+use gpu_dra_client::{Guarded, Named};
 use gpu_dra_crds::classic::{PodSchedulingContext, ResourceClaim, ResourceClass};
 use gpu_dra_crds::{
     ComputeInstanceClaimParameters, DeviceClassParameters, DraApi, GpuClaimParameters,
-    MigDeviceClaimParameters, NodeAllocationState, Shallow,
+    MigDeviceClaimParameters, NodeAllocationState,
 };
 use gpu_dra_model::{Node, Pod};
 use k8s_openapi::api::resource::v1;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
-use kube::core::DeserializeGuard;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Config, Event, ExponentialBackoff, watcher};
 use kube::{Api, Client, Resource};
@@ -50,18 +50,22 @@ pub fn watch_all(
     let running = Config::default().fields("status.phase!=Succeeded,status.phase!=Failed");
     let of_kind = |kind: &Kind| match (*kind, api) {
         (Kind::Claim, DraApi::Classic) => every::<ResourceClaim>(*kind, client),
-        (Kind::Claim, DraApi::V1) => shallow::<v1::ResourceClaim>(*kind, client),
+        (Kind::Claim, DraApi::V1) => every::<v1::ResourceClaim>(*kind, client),
         (Kind::Class, DraApi::Classic) => every::<ResourceClass>(*kind, client),
-        (Kind::Class, DraApi::V1) => shallow::<v1::DeviceClass>(*kind, client),
-        (Kind::ClassParameters, _) => guarded::<DeviceClassParameters>(*kind, Api::all(all())),
-        (Kind::ComputeParameters, _) => {
-            guarded::<ComputeInstanceClaimParameters>(*kind, Api::all(all()))
-        }
+        (Kind::Class, DraApi::V1) => every::<v1::DeviceClass>(*kind, client),
+        (Kind::ClassParameters, _) => every::<DeviceClassParameters>(*kind, client),
+        (Kind::ComputeParameters, _) => every::<ComputeInstanceClaimParameters>(*kind, client),
         (Kind::Context, _) => every::<PodSchedulingContext>(*kind, client),
-        (Kind::GpuParameters, _) => guarded::<GpuClaimParameters>(*kind, Api::all(all())),
-        (Kind::MigParameters, _) => guarded::<MigDeviceClaimParameters>(*kind, Api::all(all())),
+        (Kind::GpuParameters, _) => every::<GpuClaimParameters>(*kind, client),
+        (Kind::MigParameters, _) => every::<MigDeviceClaimParameters>(*kind, client),
         (Kind::Node, _) => every::<Node>(*kind, client),
-        (Kind::NodeState, _) => guarded::<NodeAllocationState>(*kind, states.clone()),
+        (Kind::NodeState, _) => watch::<NodeAllocationState>(
+            *kind,
+            states.clone(),
+            &(),
+            Config::default(),
+            Object::from,
+        ),
         (Kind::Pod, _) => watch::<Pod>(*kind, Api::all(all()), &(), running.clone(), Object::from),
         (Kind::ServerVersion, _) => server_versions(all()),
         (Kind::TaintRule, _) => stream::repeat(all()).then(taint_rules).flatten().boxed(),
@@ -76,20 +80,7 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + '
 }
 
 fn every<K: Watched + Into<Object>>(kind: Kind, client: &Client) -> ChangeStream {
-    watch::<K>(kind, Api::all(client.clone()), &(), Config::default(), K::into)
-}
-
-/// Opaque parameters may nest deeper than the parser reads, and must not stop their whole watch.
-fn shallow<K: Watched + Into<Object>>(kind: Kind, client: &Client) -> ChangeStream {
-    watch(kind, Api::all(client.clone()), &(), Config::default(), |Shallow::<K>(it)| it.into())
-}
-
-/// A custom resource may have been stored under another schema, and must not stop its whole watch.
-fn guarded<K: Watched + Into<Object>>(kind: Kind, api: Api<DeserializeGuard<K>>) -> ChangeStream {
-    watch(kind, api, &(), Config::default(), move |guard| match guard.0 {
-        Ok(object) => object.into(),
-        Err(bad) => Object::Malformed(kind, Box::new(bad.metadata), bad.error),
-    })
+    watch::<K>(kind, Api::all(client.clone()), &(), Config::default(), Object::from)
 }
 
 /// It cannot be watched, so it is read again now and then. Nothing waits for one that cannot be read.
@@ -116,19 +107,26 @@ async fn taint_rules(client: Client) -> ChangeStream {
             version,
             "DeviceTaintRule",
         ));
-        let api = Api::<DynamicObject>::all_with(client.clone(), &kind);
+        let api = Api::<Guarded<DynamicObject>>::all_with(client.clone(), &kind);
         let first = ListParams::default().limit(1);
         match tokio::time::timeout(DISCOVERY_TIMEOUT, api.list_metadata(&first)).await {
             Ok(Ok(_)) => {}
             Ok(Err(kube::Error::Api(status))) if [403, 404].contains(&status.code) => continue,
             _ => return pause.boxed(),
         }
-        let rules = watch(Kind::TaintRule, api, &kind, Config::default(), |it| {
-            let metadata = Box::new(it.metadata.clone());
-            let unreadable =
-                |error| Object::Malformed(Kind::TaintRule, metadata, format!("{error}"));
-            serde_json::from_value(serde_json::json!(it)).map_or_else(unreadable, Object::TaintRule)
-        });
+        let rules = watch(
+            Kind::TaintRule,
+            api,
+            &kind,
+            Config::default(),
+            |Guarded { object: it, .. }| {
+                let metadata = Box::new(it.metadata.clone());
+                let unreadable =
+                    |error| Object::Malformed(Kind::TaintRule, metadata, format!("{error}"));
+                serde_json::from_value(serde_json::json!(it))
+                    .map_or_else(unreadable, Object::TaintRule)
+            },
+        );
         return rules.take_while(|it| future::ready(it.is_ok())).chain(pause).boxed();
     }
     stream::iter([Ok(Change::Listed(Kind::TaintRule, Vec::new()))]).chain(stream::pending()).boxed()
@@ -136,12 +134,13 @@ async fn taint_rules(client: Client) -> ChangeStream {
 
 fn watch<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>(
     kind: Kind,
-    api: Api<K>,
+    api: Api<Guarded<K>>,
     of_type: &K::DynamicType,
     config: Config,
-    convert: impl Fn(K) -> Object + Send + 'static,
+    convert: impl Fn(Guarded<K>) -> Object + Send + 'static,
 ) -> ChangeStream {
     let (plural, version) = (K::plural(of_type).into_owned(), K::api_version(of_type).into_owned());
+    let (mut named, resource) = (Named::default(), plural.clone());
     let describe = move |error: &watcher::Error, if_forbidden: &str| match error {
         watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 404 => {
             format!(
@@ -156,7 +155,10 @@ fn watch<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>(
         }
     };
     let (mut listed, mut complaints) = (Vec::new(), Complaints::default());
-    let mut step = move |event| {
+    let mut step = move |event: watcher::Result<_>| {
+        if let Some(complaint) = event.as_ref().ok().and_then(|it| named.news(&resource, it)) {
+            tracing::warn!("{complaint}");
+        }
         match event {
             Ok(Event::Apply(object)) => return Some(Ok(Change::Applied(convert(object)))),
             Ok(Event::Delete(object)) => return Some(Ok(Change::Deleted(convert(object)))),

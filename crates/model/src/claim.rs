@@ -128,6 +128,15 @@ impl Claim {
         ClaimInfo { name, namespace, uid: self.uid.clone() }
     }
 
+    /// How many pods its allocation can be reserved for.
+    pub fn most_users(&self) -> usize {
+        match &self.class {
+            _ if self.is_exclusive => 1,
+            Some(_) => 32,
+            None => 256,
+        }
+    }
+
     pub fn is_protected(&self) -> bool {
         self.finalizers.iter().any(|finalizer| finalizer == FINALIZER)
     }

@@ -1,6 +1,6 @@
 //! Turns claim parameters into what the planner is asked.
 
-mod sharing;
+pub mod sharing;
 
 use gpu_dra_crds::{
     Compared, ComputeInstanceClaimParametersSpec, GpuClaimParametersSpec, GpuSelector,

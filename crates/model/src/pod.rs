@@ -104,6 +104,10 @@ pub struct PodInfo {
     pub gate: Option<String>,
     /// What the scheduler said when it last tried the pod and found no node.
     pub turned_down: Option<String>,
+    /// Its kubelet has taken it on.
+    pub is_admitted: bool,
+    /// All its containers wait to be started.
+    pub is_being_created: bool,
     pub is_running: bool,
     /// A container that the kubelet cannot start, and the kubelet's reason.
     pub start_failure: Option<(String, String)>,
@@ -180,13 +184,16 @@ impl PodInfo {
         }
         let Affinity { node_affinity, pod_affinity, pod_anti_affinity } = spec.affinity;
         let is_running = status.phase == "Running";
-        let mut containers =
-            status.init_container_statuses.iter().chain(&status.container_statuses);
+        let containers = || status.init_container_statuses.iter().chain(&status.container_statuses);
+        let is_admitted = is_running || containers().next().is_some();
         Some(Self {
             priority: spec.priority,
             gate: spec.scheduling_gates.into_iter().next().map(|it| it.name),
+            is_admitted,
+            is_being_created: is_admitted
+                && containers().all(|it| !it.state.waiting.reason.is_empty()),
             is_running,
-            start_failure: containers.find_map(ContainerStatus::failure).filter(|_| !is_running),
+            start_failure: containers().find_map(ContainerStatus::failure).filter(|_| !is_running),
             turned_down: status
                 .conditions
                 .into_iter()

@@ -25,6 +25,8 @@ pub struct Capacity {
     pub unavailable_gpus: u32,
     /// Memory slices that some profile could still take.
     pub free_slices: u32,
+    /// The same, but set aside, tainted, or on a node that is closed to ordinary pods.
+    pub withheld_slices: u32,
     /// Memory slices under an instance that is not on offer, or on a GPU that is held whole.
     pub used_slices: u32,
     /// Memory slices that are empty, and that no profile can take as things stand.

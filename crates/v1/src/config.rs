@@ -1,6 +1,7 @@
 //! The opaque configuration of a claim or a class.
 
 use gpu_dra_crds::{MpsConfig, Sharing, SharingStrategy, TimeSlice, TimeSlicingConfig};
+use gpu_dra_model::sharing::{self, Shared};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -13,6 +14,8 @@ const MPS_KEYS: [&str; 4] = [
     "defaultPerDevicePinnedMemoryLimit",
     "multiUser",
 ];
+/// The API's limit on the devices of one claim.
+const MOST_DEVICES: u32 = 32;
 const PASSTHROUGH: &str = "it binds the GPU to another kernel driver, as for a virtual machine";
 const COMPUTE_DOMAINS: &str = "it joins nodes over NVLink, through compute-domain.nvidia.com";
 /// NVIDIA's other kinds of that version, each with what it is for.
@@ -47,10 +50,8 @@ pub enum ConfigError {
     UnknownMpsField(String),
     #[error("a MIG slice has no time slice; remove timeSlicingConfig")]
     TimeSliceOfMig,
-    #[error("timeSlicingConfig needs strategy TimeSlicing")]
-    NeedsTimeSlicing,
-    #[error("mpsConfig needs strategy MPS")]
-    NeedsMps,
+    #[error("{0}")]
+    Impossible(String),
     #[error("a {kind} does not apply to {device}")]
     WrongDevice { kind: &'static str, device: &'static str },
 }
@@ -97,14 +98,15 @@ impl Config {
         let SharingParameters { strategy, time_slicing_config, mps_config } =
             sharing.unwrap_or_default();
         let (strategy, is_for_slices) = (strategy.unwrap_or_default(), kind == MIG_KIND);
-        let is_mps = strategy == SharingStrategy::Mps;
-        let time_slicing_config = match time_slicing_config {
-            Some(_) if is_for_slices => return Err(ConfigError::TimeSliceOfMig),
-            Some(_) if is_mps => return Err(ConfigError::NeedsTimeSlicing),
-            _ if mps_config.is_some() && !is_mps => return Err(ConfigError::NeedsMps),
-            it => it.map(|it| TimeSlicingConfig { time_slice: it.interval.unwrap_or_default() }),
-        };
-        Ok(Self { is_for_slices, sharing: Sharing { strategy, time_slicing_config, mps_config } })
+        if is_for_slices && time_slicing_config.is_some() {
+            return Err(ConfigError::TimeSliceOfMig);
+        }
+        let time_slicing_config = time_slicing_config
+            .map(|it| TimeSlicingConfig { time_slice: it.interval.unwrap_or_default() });
+        let sharing = Sharing { strategy, time_slicing_config, mps_config };
+        sharing::checked(Some(&sharing), Shared::Gpus(MOST_DEVICES))
+            .map_err(|cause| ConfigError::Impossible(cause.message))?;
+        Ok(Self { is_for_slices, sharing })
     }
 
     pub fn kind(&self) -> &'static str {

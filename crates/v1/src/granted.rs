@@ -8,10 +8,15 @@ use k8s_openapi::api::resource::v1::{
 use crate::names::{DRIVER, is_pool_of};
 use crate::{Catalog, Config, ConfigError, DeviceReport, Entry, Watched, watches_every_gpu};
 
+/// An error may quote a tenant's 10 KiB, and goes into the status that all claims of the node share.
+const LONGEST_ERROR: usize = 400;
+
 /// This driver's part of a claim's allocation.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Granted {
     pub claim: ClaimInfo,
+    /// The claim's `resourceVersion`.
+    pub version: String,
     pub node: String,
     /// The node's pool, by the name that it had when the claim was allocated.
     pub pool: String,
@@ -71,7 +76,8 @@ impl Granted {
             uid: metadata.uid.clone()?,
         };
         let reported = reported.filter_map(DeviceReport::read).collect();
-        Some(Self { claim, node, pool, reported, watched, results, configs })
+        let version = metadata.resource_version.clone().unwrap_or_default();
+        Some(Self { claim, version, node, pool, reported, watched, results, configs })
     }
 
     /// The names of the devices that it takes.
@@ -99,7 +105,7 @@ impl Granted {
         for result in &self.results {
             let entry = self.entry(result, catalog)?;
             let config = self.config(result, entry).map_err(|error| {
-                let request = request_of(result);
+                let (request, error) = (request_of(result), clipped(error.to_string()));
                 let message = format!(
                     "the configuration of request {request:?} is wrong: {error}. Correct it, and \
                      create the claim again"
@@ -166,6 +172,14 @@ impl Granted {
         }
         Ok(last)
     }
+}
+
+fn clipped(mut error: String) -> String {
+    if error.len() > LONGEST_ERROR {
+        error.truncate(error.floor_char_boundary(LONGEST_ERROR));
+        error.push_str("...");
+    }
+    error
 }
 
 /// A pool's name has no room for the whole of a long node name, which the node selector has.

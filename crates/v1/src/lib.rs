@@ -12,6 +12,7 @@ mod health;
 pub mod names;
 mod offer;
 mod pool;
+pub mod protobuf;
 mod report;
 mod taint_rule;
 

@@ -13,12 +13,12 @@ rules:
     verbs: [list, watch, create, update, delete]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/status]
-    verbs: [patch]
+    verbs: [update, patch]
   # From Kubernetes 1.36, a change to status.devices also needs this.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/driver]
     resourceNames: [gpu.nvidia.com]
-    verbs: ["associated-node:patch"]
+    verbs: ["associated-node:update", "associated-node:patch"]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -86,7 +86,7 @@ impl Layout {
         let mut retry = self.labelled.take().map(|(_, retry)| retry).unwrap_or_default();
         match result {
             Ok(()) => retry = Retry { at: now.elapsed + ECHO_TIMEOUT, ..Retry::default() },
-            Err(error) => retry.failed(error, now),
+            Err(error) => retry.write_failed(error, now),
         }
         self.labelled = Some((state, retry));
     }

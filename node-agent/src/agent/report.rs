@@ -83,7 +83,7 @@ impl Report {
                 self.retry = Retry { at: now.elapsed + ECHO_TIMEOUT, ..Retry::default() };
                 self.debounce.status_is_published();
             }
-            Err(error) => self.retry.failed(error, now),
+            Err(error) => self.retry.write_failed(error, now),
         }
     }
 }
@@ -142,7 +142,10 @@ impl Agent {
             return;
         };
         let version = report.seen.as_ref().map(|(version, _)| version.clone());
-        if report.written_on.as_ref() == Some(&version) && !turn.reached(report.retry.at) {
+        let must_wait =
+            report.written_on.as_ref() == Some(&version) && !turn.reached(report.retry.at);
+        // After a refusal, a status that differs need not wait.
+        if must_wait && (report.retry.refusals == 0 || version.is_none()) {
             return;
         }
         let step = match &version {
@@ -155,6 +158,11 @@ impl Agent {
                     return;
                 }
                 let status = self.status(turn.now);
+                if self.report.previous.as_ref() != Some(&status) {
+                    self.report.retry.forget_refusals();
+                } else if must_wait {
+                    return;
+                }
                 (self.report.previous, self.report.is_composed) = (Some(status.clone()), true);
                 if self.can_do_without(&status, turn) {
                     self.report.changed_since = None;

@@ -8,11 +8,13 @@ use anyhow::Context;
 use backon::ExponentialBuilder;
 use futures::{Stream, StreamExt};
 use gpu_dra_agent::{Event, LiveClaim, NodeSettings, StepError, StepResult};
+use gpu_dra_client::Guarded;
 use gpu_dra_crds::classic::ResourceClaim;
 use gpu_dra_crds::{
     ClaimInfo, DraApi, NodeAllocationState, NodeAllocationStateStatus, describe_error, lacks_right,
 };
 use gpu_dra_layout::{STATE_LABEL, State};
+use gpu_dra_model::refusal;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -41,8 +43,8 @@ pub struct Api {
     pub client: Client,
     pub dra_api: Option<DraApi>,
     pub watch_failed: Arc<Notify>,
-    states: kube::Api<NodeAllocationState>,
-    nodes: kube::Api<Node>,
+    states: kube::Api<Guarded<NodeAllocationState>>,
+    nodes: kube::Api<Guarded<Node>>,
     namespace: String,
     pub node: String,
 }
@@ -58,7 +60,7 @@ impl Api {
                         .await?
                 }
             };
-            anyhow::Ok(Client::try_from(config)?)
+            anyhow::Ok(gpu_dra_client::connect(config)?)
         };
         let client = connect.await.context(
             "cannot find the cluster; set KUBECONFIG or --kubeconfig, or run in a pod with a service account",
@@ -72,8 +74,13 @@ impl Api {
     pub async fn watch_node_state(self, events: Events) {
         let states = watch_object(self.states.clone(), &self.node);
         self.follow("NodeAllocationState", states, |state| {
-            if let Ok(state) = state {
-                let _ = events.send(Event::NodeState(state.map(Box::new)));
+            let Ok(state) = state else { return };
+            // The status is ours to write anew. Part of a ledger would look like claims that are gone.
+            let flaw = state.iter().find_map(|it| it.flaw.as_ref());
+            let is_whole = flaw.is_none_or(|it| !it.affects("spec"));
+            let state = state.map(|it| Box::new(named(it)));
+            if is_whole {
+                let _ = events.send(Event::NodeState(state));
             }
         })
         .await;
@@ -84,7 +91,7 @@ impl Api {
         let (mut last, mut first) = (None, Some(first));
         self.follow("Node", watch_object(self.nodes.clone(), &self.node), |node| {
             // A Node's status changes all the time, and a deleted Node takes nothing back.
-            if let Ok(Some(settings)) = node.map(|node| node.as_ref().map(NodeSettings::of))
+            if let Ok(Some(settings)) = node.map(|node| node.map(|it| NodeSettings::of(&named(it))))
                 && last.replace(settings.clone()).as_ref() != Some(&settings)
             {
                 let _ = events.send(Event::Node(settings));
@@ -95,11 +102,12 @@ impl Api {
     }
 
     pub async fn watch_layouts(self, name: String, events: Events) {
-        let maps = kube::Api::<ConfigMap>::namespaced(self.client.clone(), &self.namespace);
+        let maps =
+            kube::Api::<Guarded<ConfigMap>>::namespaced(self.client.clone(), &self.namespace);
         let (place, mut has_answered) = (format!("ConfigMap {}/{name}", self.namespace), false);
         self.follow(&place, watch_object(maps, &name), |map| {
             let data = match map {
-                Ok(Some(map)) => Ok(map.data.unwrap_or_default()),
+                Ok(Some(map)) => Ok(named(map).data.unwrap_or_default()),
                 Ok(None) => {
                     Err(format!("there is no {place}; create it, or correct --layout-config"))
                 }
@@ -145,7 +153,10 @@ impl Api {
         let create = async {
             let mut state = self.blank_state();
             state.metadata.owner_references = self.owner().await?;
-            self.states.create(&PostParams::default(), &state).await.map(drop)
+            self.states
+                .create(&PostParams::default(), &Guarded { object: state, flaw: None })
+                .await
+                .map(drop)
         };
         request("create the NodeAllocationState of NODE_NAME", create).await
     }
@@ -153,6 +164,7 @@ impl Api {
     pub async fn publish(&self, version: String, status: NodeAllocationStateStatus) -> StepResult {
         let (mut state, options) = (self.blank_state(), PostParams::default());
         (state.metadata.resource_version, state.status) = (Some(version), status);
+        let state = Guarded { object: state, flaw: None };
         let write = self.states.replace_status(&self.node, &options, &state);
         request("write the NodeAllocationState's status", write).await.map(drop)
     }
@@ -165,12 +177,13 @@ impl Api {
         live.map_err(|error| StepError::Failed(error.to_string()))
     }
 
+    /// A claim that does not show all of its allocation is an error, so its devices stay as they are.
     pub async fn get<K>(&self, claim: &ClaimInfo) -> StepResult<Option<K>>
     where
         K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
         K: Clone + Debug + DeserializeOwned,
     {
-        let claims = kube::Api::<K>::namespaced(self.client.clone(), &claim.namespace);
+        let claims = kube::Api::<Guarded<K>>::namespaced(self.client.clone(), &claim.namespace);
         let get = async {
             match claims.get(&claim.name).await {
                 // A server that does not serve this API says 404 too, but names no object.
@@ -183,7 +196,12 @@ impl Api {
                 found => found.map(Some),
             }
         };
-        request("read a ResourceClaim", get).await
+        let Some(found) = request("read a ResourceClaim", get).await? else { return Ok(None) };
+        let hides_allocation = found.flaw.as_ref().is_some_and(|it| it.hides_allocation());
+        match found.complaint(&K::plural(&())).filter(|_| hides_allocation) {
+            Some(complaint) => Err(StepError::Failed(complaint)),
+            None => Ok(Some(found.object)),
+        }
     }
 
     pub async fn follow<T>(
@@ -222,10 +240,22 @@ fn explain(error: &watcher::Error) -> String {
     format!("{}; {remedy}", describe_error(error))
 }
 
+/// What was read of an object. A flaw is logged.
+fn named<K: Resource<DynamicType = ()>>(read: Guarded<K>) -> K {
+    read.complaint(&K::plural(&())).inspect(|complaint| tracing::warn!("{complaint}"));
+    read.object
+}
+
 pub async fn request<T>(what: &str, call: impl Future<Output = kube::Result<T>>) -> StepResult<T> {
     let cause = match tokio::time::timeout(REQUEST_TIMEOUT, call).await {
         Ok(Ok(answer)) => return Ok(answer),
         Ok(Err(kube::Error::Api(status))) if status.code == 409 => return Err(StepError::Conflict),
+        Ok(Err(kube::Error::Api(status)))
+            if refusal::is_refusal(status.code, &status.message)
+                && refusal::is_for_good(&status.message) =>
+        {
+            return Err(StepError::Refused(format!("cannot {what}: {}", status.message)));
+        }
         Ok(Err(error)) => describe_error(&error),
         Err(_) => "the API server does not answer".into(),
     };

@@ -4,12 +4,16 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 
 use gpu_dra_agent::{Event, LiveClaim, StepError, StepResult};
-use gpu_dra_crds::{ClaimInfo, Shallow};
+use gpu_dra_client::{Guarded, Named};
+use gpu_dra_crds::ClaimInfo;
 use gpu_dra_v1::names::DRIVER;
-use gpu_dra_v1::{Abilities, DeviceReport, Granted, SliceWrite};
+use gpu_dra_v1::{Abilities, DeviceReport, Granted, SliceWrite, protobuf};
+use http::Request;
+use http::header::{ACCEPT, CONTENT_TYPE};
 use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceSlice};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
+use kube::api::{DeleteParams, PostParams};
+use kube::core::Status;
 use kube::runtime::watcher::{self, watcher};
 use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
@@ -18,13 +22,14 @@ use tokio::sync::oneshot;
 use super::Events;
 use super::api::{Api, request};
 
-type Claim = Shallow<ResourceClaim>;
-
 impl Api {
     /// Drops `first` once the first answer, or the first error, has been passed on. The API has no
     /// way to select claims by their node, so all pass by and only this node's are kept.
     pub async fn watch_claims(self, events: Events, first: oneshot::Sender<()>) {
-        let ours = |claim: Claim| Granted::of(&claim.0).filter(|it| it.node == self.node);
+        let ours = |claim: Guarded<ResourceClaim>, known: Option<&Granted>| {
+            let known = known.filter(|_| claim.flaw.is_some_and(|it| it.hides_allocation()));
+            known.cloned().or_else(|| Granted::of(&claim.object)).filter(|it| it.node == self.node)
+        };
         let mut first = Some(first);
         self.mirror(watcher::Config::default(), ours, |claims| {
             let _ = events.send(claims.cloned().map_or_else(Event::WatchFailed, Event::Claims));
@@ -35,7 +40,7 @@ impl Api {
 
     pub async fn watch_slices(self, events: Events) {
         let ours = format!("spec.nodeName={},spec.driver={DRIVER}", self.node);
-        let lean = |mut slice: ResourceSlice| {
+        let lean = |Guarded::<ResourceSlice> { object: mut slice, .. }, _: Option<&_>| {
             slice.metadata.managed_fields = None;
             Some(slice)
         };
@@ -46,20 +51,26 @@ impl Api {
         .await;
     }
 
-    /// Shows `see` what `keep` makes of the objects, by uid, whenever that changes.
+    /// Shows `see` what `keep` makes of the objects, by uid, whenever that changes. `keep` is also
+    /// given what it made of the object before.
     async fn mirror<K, T: PartialEq + Clone>(
         &self,
         config: watcher::Config,
-        keep: impl Fn(K) -> Option<T>,
+        keep: impl Fn(Guarded<K>, Option<&T>) -> Option<T>,
         mut see: impl FnMut(StepResult<&BTreeMap<String, T>>),
     ) where
         K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
     {
         let (mut kept, mut listed) = (BTreeMap::new(), BTreeMap::new());
-        let uid = |object: &K| object.uid().unwrap_or_default();
-        let changes = watcher(kube::Api::<K>::all(self.client.clone()), config);
+        let uid = |object: &Guarded<K>| object.uid().unwrap_or_default();
+        let changes = watcher(kube::Api::<Guarded<K>>::all(self.client.clone()), config);
         let kind = format!("{}s", K::kind(&()));
+        let mut named = Named::default();
         self.follow(&kind, changes, |change| {
+            if let Some(news) = change.as_ref().ok().and_then(|it| named.news(&K::plural(&()), it))
+            {
+                tracing::warn!("{news}");
+            }
             let has_changed = match change {
                 Err(error) => {
                     return see(Err(StepError::Failed(format!(
@@ -70,16 +81,19 @@ impl Api {
                 Ok(watcher::Event::Init) => return listed.clear(),
                 Ok(watcher::Event::InitApply(object)) => {
                     let uid = uid(&object);
-                    return listed.extend(keep(object).map(|it| (uid, it)));
+                    return listed.extend(keep(object, kept.get(&uid)).map(|it| (uid, it)));
                 }
                 Ok(watcher::Event::InitDone) => {
                     kept = std::mem::take(&mut listed);
                     true
                 }
-                Ok(watcher::Event::Apply(object)) => match (uid(&object), keep(object)) {
-                    (uid, Some(new)) => kept.insert(uid, new.clone()) != Some(new),
-                    (uid, None) => kept.remove(&uid).is_some(),
-                },
+                Ok(watcher::Event::Apply(object)) => {
+                    let uid = uid(&object);
+                    match keep(object, kept.get(&uid)) {
+                        Some(new) => kept.insert(uid, new.clone()) != Some(new),
+                        None => kept.remove(&uid).is_some(),
+                    }
+                }
                 Ok(watcher::Event::Delete(object)) => kept.remove(&uid(&object)).is_some(),
             };
             if has_changed {
@@ -133,27 +147,44 @@ impl Api {
         devices: &[DeviceReport],
     ) -> StepResult {
         let now = Time(jiff::Timestamp::now());
-        let devices: Vec<_> = devices.iter().map(|it| it.status(pool, now.clone())).collect();
-        let status = Patch::Apply(serde_json::json!({
-            "apiVersion": ResourceClaim::api_version(&()),
-            "kind": ResourceClaim::kind(&()),
-            "metadata": {"uid": claim.uid},
-            "status": {"devices": devices},
-        }));
-        let claims = kube::Api::<Claim>::namespaced(self.client.clone(), &claim.namespace);
-        let options = PatchParams::apply(DRIVER).force();
-        let write = claims.patch_status(&claim.name, &options, &status);
-        request("write a ResourceClaim's status", write).await.map(drop)
+        let devices = devices.iter().map(|it| it.status(pool, now.clone())).collect();
+        let path =
+            format!("{}/{}", ResourceClaim::url_path(&(), Some(&claim.namespace)), claim.name);
+        let what = format!("write the status of ResourceClaim {}/{}", claim.namespace, claim.name);
+        let stored = request(&what, self.send_protobuf(Request::get(&path), Vec::new())).await?;
+        let changed = protobuf::with_devices(&stored, &claim.uid, devices)
+            .map_err(|error| StepError::Refused(format!("cannot {what}: {error}")))?;
+        let put = Request::put(format!("{path}/status?fieldManager={DRIVER}"));
+        request(&what, self.send_protobuf(put, changed)).await.map(drop)
+    }
+
+    async fn send_protobuf(
+        &self,
+        head: http::request::Builder,
+        body: Vec<u8>,
+    ) -> kube::Result<Vec<u8>> {
+        // Errors are read as JSON, so only the read asks for protobuf.
+        let format = if body.is_empty() { ACCEPT } else { CONTENT_TYPE };
+        let request = head.header(format, protobuf::MEDIA_TYPE).body(body.into());
+        let (head, body) =
+            self.client.send(request.map_err(kube::Error::HttpError)?).await?.into_parts();
+        let body = body.collect_bytes().await?;
+        if head.status.is_success() {
+            return Ok(body.into());
+        }
+        let bare =
+            |_| Status::failure(&head.status.to_string(), "").with_code(head.status.as_u16());
+        Err(kube::Error::Api(serde_json::from_slice(&body).unwrap_or_else(bare).boxed()))
     }
 
     pub async fn read_v1(&self, claim: &ClaimInfo) -> StepResult<LiveClaim> {
-        let granted = self.get::<Claim>(claim).await?.and_then(|it| Granted::of(&it.0));
+        let granted = self.get(claim).await?.and_then(|it| Granted::of(&it));
         let here = granted.filter(|it| it.claim == *claim && it.node == self.node);
         Ok(here.map_or(LiveClaim::Gone, |granted| LiveClaim::Granted(Box::new(granted))))
     }
 
     pub async fn pods_v1(&self, claim: &ClaimInfo) -> Option<Vec<String>> {
-        let pods = self.get::<Claim>(claim).await.ok()??.0.status?.reserved_for?;
+        let pods = self.get::<ResourceClaim>(claim).await.ok()??.status?.reserved_for?;
         Some(pods.into_iter().map(|pod| pod.name).collect())
     }
 

@@ -269,7 +269,13 @@ impl Node {
     }
 
     fn carry_out(&mut self, step: Step) {
+        let denied = || Err(StepError::Refused("a policy denies it".into()));
         let event = match step {
+            Step::WriteSlices(_) if self.v1.denies_writes => Event::SlicesWritten(denied()),
+            Step::PublishStatus { .. } if self.v1.denies_writes => Event::Published(denied()),
+            Step::ReportDevices { claim, .. } if self.v1.denies_writes => {
+                Event::DevicesReported { uid: claim.uid, result: denied() }
+            }
             Step::Answer { call, result } => {
                 return drop(
                     self.answers.insert(call, result.map(drop).map_err(|it| it.to_string())),

@@ -16,6 +16,8 @@ pub struct Server {
     pub keeps_device_status: bool,
     pub refuses_slices: bool,
     pub refuses_claims: bool,
+    /// Writes of slices, and of the status of claims and of the node, are refused for good.
+    pub denies_writes: bool,
     /// The pool that the scheduler allocates from.
     pub pool: &'static str,
     pub claims: BTreeMap<String, ResourceClaim>,
@@ -29,6 +31,7 @@ impl Default for Server {
             keeps_device_status: true,
             refuses_slices: false,
             refuses_claims: false,
+            denies_writes: false,
             pool: "gpu.nvidia.com/n1",
             claims: BTreeMap::new(),
             slices: Vec::new(),

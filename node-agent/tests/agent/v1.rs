@@ -461,3 +461,29 @@ fn the_conditions_say_what_the_server_lacks_or_refuses() {
 
     assert_eq!(Node::behind(None).reason("Ready"), "NoDraApi");
 }
+
+#[test]
+fn a_write_that_is_refused_for_good_rests_until_its_object_changes() {
+    let mut node = Node::v1();
+    node.v1.denies_writes = true;
+    node.done.clear();
+    node.grant("a", &[FIRST]);
+    node.v1.slices.clear();
+    node.show_slices();
+    node.run(2400);
+    let reports = |step: &Step| matches!(step, Step::ReportDevices { .. });
+    assert_eq!((node.count(reports), node.count(writes_slices)), (6, 6));
+    node.done.clear();
+    node.run(4000);
+    let publishes = |step: &Step| matches!(step, Step::PublishStatus { .. });
+    assert_eq!(node.count(reports) + node.count(writes_slices) + node.count(publishes), 0);
+
+    node.v1.denies_writes = false;
+    node.v1.claims.get_mut("a").unwrap().metadata.resource_version = Some("2".into());
+    node.show_claims();
+    node.run(2);
+    assert!(node.reported("a")[0].is_ok());
+    node.observe(Event::Fault { uuid: "GPU-1".into(), kind: EventKind::Xid(79) });
+    node.run(5);
+    assert!(node.offers(SECOND) && node.status().prepared_claims.contains_key("a"));
+}

@@ -23,12 +23,11 @@ const MONITOR: &str = "nvidia-cap2";
 /// Creates the pod from the field's own manifest where that lies beside the checkout, and returns
 /// the world as seen from its namespace.
 async fn start_monitor(world: &World) -> Result<World> {
-    let field = "../shared/field-inputs/admin-access.yaml";
-    let is_there = manifests::repository().join(field).exists();
-    start_monitor_from(world, if is_there { field } else { EXAMPLE }).await
+    start_monitor_from(world, manifests::field_input("admin-access.yaml").unwrap_or(EXAMPLE.into()))
+        .await
 }
 
-async fn start_monitor_from(world: &World, file: &str) -> Result<World> {
+async fn start_monitor_from(world: &World, file: impl AsRef<std::path::Path>) -> Result<World> {
     let objects = manifests::read(file)?;
     let watch = world.in_namespace(manifests::name(&objects[0]));
     world.apply_all(objects).await?;

@@ -25,13 +25,13 @@ pub fn scenarios() -> Vec<Scenario> {
             gpu_test6_and_gpu_test_mps_run,
         ]);
     }
-    if dev_cluster::shared(FIELD_INPUT).is_ok() {
+    if manifests::field_input(FIELD_INPUT).is_some() {
         all.extend(scenarios![V1Kubelets: f29_a_v1beta1_manifest_fits_and_runs_once_converted]);
     }
     all
 }
 
-const FIELD_INPUT: &str = "field-inputs/v1beta1-template.yaml";
+const FIELD_INPUT: &str = "v1beta1-template.yaml";
 
 /// What is printed and what is said, by a run that must end with `code`. No cluster is in reach.
 async fn convert(world: &World, file: &Path, code: i32) -> Result<(String, String)> {
@@ -85,7 +85,7 @@ async fn the_classic_examples_run(world: &World) -> Result<()> {
 
 async fn f29_a_v1beta1_manifest_fits_and_runs_once_converted(world: &World) -> Result<()> {
     world.start_agent("n1", &Spec::new().mig_gpus(1, models::A100_SXM4_80GB)).await?;
-    let file = dev_cluster::shared(FIELD_INPUT)?;
+    let file = manifests::field_input(FIELD_INPUT).context("the test data is gone")?;
     let fit = ["fit", "-f", file.to_str().context("not UTF-8")?];
     let foretold = world.until("it to fit", async || succeed(world, &fit).await).await?;
     assert_says(&foretold, "pod/old-api   n1     g: 3g.40gb");

@@ -9,18 +9,23 @@ use super::{bound_pods, input};
 use crate::allocation::a100s;
 
 pub fn scenarios() -> Vec<Scenario> {
-    scenarios![
-        V1ControlPlane:
-            f24_a_pod_that_has_ended_gives_its_slice_back,
-            f25_an_init_container_is_counted_as_kubernetes_counts_it,
-            f27_a_search_that_holds_up_the_scheduler_is_named,
-            f28_the_device_plugins_settings_are_said_not_to_apply,
-            f32_a_label_without_effect_is_reported;
-        V1Kubelets:
-            f24_a_job_of_plain_pods_completes,
-            f26_a_pod_with_a_node_name_hears_that_it_has_no_gpu,
-            f46_a_claim_that_was_deleted_before_its_pod_is_freed,
-    ]
+    let mut all = scenarios![
+        V1ControlPlane: f24_a_pod_that_has_ended_gives_its_slice_back;
+        V1Kubelets: f46_a_claim_that_was_deleted_before_its_pod_is_freed,
+    ];
+    if manifests::field_input("sweep-job.yaml").is_some() {
+        all.extend(scenarios![
+            V1ControlPlane:
+                f25_an_init_container_is_counted_as_kubernetes_counts_it,
+                f27_a_search_that_holds_up_the_scheduler_is_named,
+                f28_the_device_plugins_settings_are_said_not_to_apply,
+                f32_a_label_without_effect_is_reported;
+            V1Kubelets:
+                f24_a_job_of_plain_pods_completes,
+                f26_a_pod_with_a_node_name_hears_that_it_has_no_gpu,
+        ]);
+    }
+    all
 }
 
 async fn apply(world: &World, file: &str) -> Result<()> {

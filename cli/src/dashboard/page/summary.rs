@@ -14,7 +14,10 @@ const MAX_NODES: usize = 10;
 pub fn totals(Overview { nodes, capacity, pending, .. }: &Overview) -> Markup {
     let ready = nodes.iter().filter(|node| node.ready).count();
     let gpus: usize = nodes.iter().map(|node| node.rows.len()).sum();
-    let slices = capacity.free_slices + capacity.used_slices + capacity.stranded_slices;
+    let slices = capacity.free_slices
+        + capacity.withheld_slices
+        + capacity.used_slices
+        + capacity.stranded_slices;
     let tile = |name: &str, value: String, of: Option<String>| {
         html! { .card { dt { (name) } dd { (value) @if let Some(of) = of { small { " of " (of) } } } } }
     };

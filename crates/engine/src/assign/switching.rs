@@ -30,11 +30,15 @@ impl<'a> Search<'a> {
         let since_switch = |uuid: &str| {
             snapshot.last_switches.get(uuid).map_or(Duration::MAX, |time| now.saturating_sub(*time))
         };
+        // Someone else's request, as an observer finds it, counts as just made.
+        let is_overdue = |uuid: &str| {
+            snapshot.last_switches.contains_key(uuid) && since_switch(uuid) >= SWITCH_TIME
+        };
         let is_open = |node: &&GpuNode| {
             node.has_switchable_gpu()
                 && self.may_use(&node.name)
                 && self.would_be_accepted_on(&node.name)
-                && node.switches().all(|(uuid, _)| since_switch(uuid) < SWITCH_TIME)
+                && !node.switches().any(|(uuid, _)| is_overdue(uuid))
         };
         let nodes: Vec<_> =
             nodes.filter_map(|name| self.ready_node(name)).filter(is_open).collect();

@@ -1,6 +1,6 @@
 //! Answers people's questions by the engine's own rules. Nothing here is ever written.
 
-use gpu_dra_model::{Cause, Claim, ClaimState, Key, Reason, WorkloadId};
+use gpu_dra_model::{AllocatedBy, Cause, Claim, ClaimState, Key, Reason, WorkloadId};
 use gpu_dra_planner::{Capacity, Obstacle};
 
 use super::Engine;
@@ -113,12 +113,27 @@ impl Engine {
 
     /// What someone should know of a pod that has its devices, or would get them.
     pub fn notes(&self, id: &WorkloadId) -> Vec<String> {
-        let Some((_, pod)) = self.cache.pod_of(id) else { return Vec::new() };
-        let is_unsure =
-            pod.node.is_none() && (pod.has_scheduling_constraints || pod.has_volume_claims);
-        let unsure = is_unsure
-            .then(|| "only the scheduler can judge its affinity, spread or volumes".into());
-        self.view().limitations_of(pod).iter().map(ToString::to_string).chain(unsure).collect()
+        let Some((key, pod)) = self.cache.pod_of(id) else { return Vec::new() };
+        let is_foreign = |claim: &Claim| {
+            claim.is_unallocated()
+                && self
+                    .cache
+                    .class_of(claim)
+                    .is_some_and(|it| it.allocated_by == AllocatedBy::OtherDriver)
+        };
+        let doubts = [
+            (
+                pod.has_scheduling_constraints || pod.has_volume_claims,
+                "only the scheduler can judge its affinity, spread or volumes",
+            ),
+            (
+                self.cache.claims_of(key, pod).any(is_foreign),
+                "only their own driver can judge its other claims",
+            ),
+        ];
+        let doubts = doubts.into_iter().filter(|(applies, _)| *applies && pod.node.is_none());
+        let limitations = self.view().limitations_of(pod).into_iter().map(|it| it.to_string());
+        limitations.chain(doubts.map(|(_, doubt)| doubt.into())).collect()
     }
 
     /// The pods that are bound to a node and use the claim with this uid.
@@ -186,9 +201,7 @@ impl Engine {
                     node: Some(fit.node.clone()),
                     devices: Some(devices.clone()),
                 };
-                let reserved_for =
-                    Vec::from_iter(self.cache.pod_of(id).map(|(_, pod)| pod.uid.clone()));
-                let claim = Claim { state, reserved_for, is_exclusive: !wanted.shareable, ..claim };
+                let claim = Claim { state, is_exclusive: !wanted.shareable, ..claim };
                 self.set_claim(&claim.key.clone(), Some(claim));
             }
             self.planner.note_demand(workload.requests.as_deref().unwrap_or_default());
@@ -197,8 +210,19 @@ impl Engine {
             (&status, id)
         {
             self.note_pick(key, it.node.clone(), false);
+            self.reserve_claims_for(key);
         }
         status
+    }
+
+    fn reserve_claims_for(&mut self, key: &Key) {
+        let Some(pod) = self.cache.pod(key) else { return };
+        let claims =
+            self.cache.claims_of(key, pod).filter(|it| !it.reserved_for.contains(&pod.uid));
+        let (user, claims) = (pod.uid.clone(), Vec::from_iter(claims.map(|it| it.uid.clone())));
+        for uid in claims {
+            self.cache.claims.entry(uid).and_modify(|it| it.reserved_for.push(user.clone()));
+        }
     }
 
     fn switch_for(&self, id: &WorkloadId, status: &WorkloadStatus) -> Option<SwitchPlan> {

@@ -6,19 +6,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpu_dra_model::{Cause, Claim, Reason, Uid, WorkloadId};
+use gpu_dra_model::{Claim, Uid, WorkloadId};
 
 use super::Engine;
 use crate::cache::Assumed;
 use crate::snapshot::{Assignment, Holding};
 use crate::work_queue::Task;
 use crate::workload::Workload;
-use crate::write::Target;
 
 /// Gives the caches a moment to catch up with whatever spoiled an assumed allocation.
 const BACKOFF_AFTER_FORGETTING: Duration = Duration::from_millis(20);
-/// Leaves the devices to others while the API server refuses a workload's writes.
-const BACKOFF_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 
 impl Engine {
     pub(super) fn assume(
@@ -89,45 +86,7 @@ impl Engine {
         self.back_off(&id, BACKOFF_AFTER_FORGETTING);
     }
 
-    pub(super) fn claim_refused(&mut self, uid: &str, why: &str) {
-        self.stop_waiting_for(uid);
-        let Some(assumed) = self.cache.assumed.get_mut(uid) else { return };
-        assumed.committed_on = None;
-        self.give_up(uid, "the claim", why);
-    }
-
-    /// A write that keeps failing may still have been applied, so what is committed stays assumed.
-    pub(super) fn write_keeps_failing(&mut self, target: &Target) {
-        const WHY: &str = "the write keeps failing, and the controller's log has the answer";
-        match target {
-            Target::Claim(claim) => self.give_up(&claim.uid, "the claim", WHY),
-            Target::NodeState(node) => self.ledger_refused(node, WHY),
-            _ => {}
-        }
-    }
-
-    pub(super) fn ledger_refused(&mut self, node: &str, why: &str) {
-        for uid in self.view().unrecorded(node) {
-            let id = self.cache.assumed.get(&uid).map(|assumed| assumed.workload.clone());
-            if let Some(id) = id {
-                self.back_off_from(&id, node, 2 * BACKOFF_AFTER_REFUSAL);
-                self.give_up(&uid, &format!("NodeAllocationState {node}"), why);
-            }
-        }
-    }
-
-    fn give_up(&mut self, uid: &str, object: &str, why: &str) {
-        let Some(id) = self.cache.assumed.get(uid).map(|it| it.workload.clone()) else { return };
-        self.forget_assumed_with(uid);
-        self.back_off(&id, BACKOFF_AFTER_REFUSAL);
-        let message = format!(
-            "the API server does not let the controller write {object}; have an admin check its RBAC and any \
-             admission webhooks: {why}"
-        );
-        self.tell_now(&id, Cause::new(Reason::WriteRefused, message));
-    }
-
-    fn back_off(&mut self, id: &WorkloadId, span: Duration) {
+    pub(super) fn back_off(&mut self, id: &WorkloadId, span: Duration) {
         if let Some(queued) = self.queue.get_mut(id) {
             queued.backoff_until = queued.backoff_until.max(self.now + span);
             self.tasks.add_at(queued.backoff_until, Task::Serve(id.clone()));

@@ -101,12 +101,7 @@ impl Engine {
             return;
         };
         let Some(pick) = &queued.pick else { return };
-        // Volumes and other drivers can take long, and the scheduler may be binding the pod meanwhile.
-        let awaits_others = pod.has_volume_claims
-            || self
-                .cache
-                .claims_of(key, pod)
-                .any(|claim| claim.is_unallocated() && self.cache.our_class(claim).is_none());
+        let awaits_others = self.cache.awaits_others(key, pod);
         let deadline = pick.complete_since.filter(|_| !awaits_others).map(|since| {
             since.max(self.scheduler.busy_ahead_of(since).unwrap_or(since)) + self.patience(queued)
         });

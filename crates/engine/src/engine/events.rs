@@ -19,10 +19,14 @@ const PROMPT_EVENTS: u32 = 3;
 /// These turn into one another as other pods come and go.
 fn is_about_room(cause: &Cause) -> bool {
     use Obstacle::{Fragmented, Full, InstanceLimit};
-    use Reason::{Blocked, NodeUnsuitable, NotTogether, WaitingInLine};
+    use Reason::{Blocked, NodeUnsuitable, NotScheduled, NotTogether, WaitingInLine};
     matches!(
         cause.reason,
-        Blocked(Full | Fragmented | InstanceLimit) | NodeUnsuitable | NotTogether | WaitingInLine
+        Blocked(Full | Fragmented | InstanceLimit)
+            | NodeUnsuitable
+            | NotScheduled
+            | NotTogether
+            | WaitingInLine
     )
 }
 
@@ -74,10 +78,14 @@ impl Engine {
         if let Some(excess) =
             queued.events.checked_sub(PROMPT_EVENTS).filter(|_| is_churn(queued, &cause))
         {
-            patience = Duration::from_secs(2 << excess.min(8));
+            patience = patience.max(Duration::from_secs(2 << excess.min(8)));
         }
-        let due =
-            earlier.filter(|(it, _)| *it == cause).map_or(self.now + patience, |(_, due)| due);
+        // Words that keep changing must not put the Event off for ever.
+        let stands =
+            |(it, due): &(Cause, _)| *it == cause || it.reason == cause.reason && self.now < *due;
+        let due = earlier
+            .filter(stands)
+            .map_or(self.now + patience, |(_, due)| due.min(self.now + patience));
         queued.cause = Some((cause.clone(), due));
         if self.now < due {
             self.tasks.add_at(due, Task::Serve(id.clone()));

@@ -11,6 +11,7 @@ use super::scheduler_mode::FIRST_REMINDER;
 use crate::cache::ParametersObject;
 use crate::snapshot::Holding;
 use crate::work_queue::Task;
+use crate::write::Target;
 
 impl Engine {
     pub fn claim(&self, key: &Key) -> Option<&Claim> {
@@ -29,6 +30,7 @@ impl Engine {
         if claim.immediate {
             self.queue.admit(WorkloadId::Claim(key.clone()), &uid, claim.created, None, self.now);
         }
+        self.retry_if_changed_by_others(&claim);
         self.settle_assumed(&claim);
         if !self.cache.assumed.contains_key(&uid) {
             let holding = |allocation| Holding { allocation, created: claim.created };
@@ -148,6 +150,7 @@ impl Engine {
     }
 
     pub fn set_node_state(&mut self, name: &str, mut state: Option<NodeAllocationState>) {
+        self.retry_refused(&Target::NodeState(name.into()));
         if self.scheduler_allocates() {
             self.shown.set_ledger(name, state.as_mut().map(|it| std::mem::take(&mut it.spec)));
         }

@@ -27,8 +27,8 @@ const REVIEW_PERIOD_SECONDS: u64 = 5;
 pub(super) struct Round {
     searches: usize,
     effort: u64,
-    /// Whether workloads were left for the next round.
-    pub ran_out: bool,
+    /// Those whose cause is to be renewed when there is time.
+    stale: BTreeMap<Rank, WorkloadId>,
     /// Waiting workloads that no GPU can serve, whatever else they need.
     shortages: Vec<(Rank, Diagnosis)>,
 }
@@ -36,6 +36,10 @@ pub(super) struct Round {
 impl Round {
     pub fn begin(&mut self) {
         (self.searches, self.effort) = (0, 0);
+    }
+
+    fn is_spent(&self) -> bool {
+        self.searches >= SEARCHES || self.effort >= EFFORT / 4
     }
 
     pub fn note_search(&mut self, rank: Rank, diagnosis: Option<&Diagnosis>, effort: u64) {
@@ -70,27 +74,63 @@ impl Engine {
             due.entry(*rank).or_default();
         }
         self.round.shortages.clear();
-        self.round.ran_out = false;
         let mut no_use = Vec::new();
         for (rank, id) in due {
             let Some(id) = id.or_else(|| self.helped_by(rank, &offered, &mut no_use)) else {
                 continue;
             };
-            if self.round.searches >= SEARCHES || self.round.effort >= EFFORT / 4 {
-                self.round.ran_out = true;
+            if self.round.is_spent() {
                 self.tasks.add_at(self.now, Task::Serve(id));
-                continue;
-            }
-            self.queue.stop_waiting(rank);
-            if self.scheduler_allocates() {
-                self.look_after(&id, rank)
             } else {
-                self.serve(&id, rank)
+                self.take_turn(&id, rank);
             }
         }
         if !self.queue.starving.is_empty() {
             self.tasks.add_soon(self.now, Task::Reserve);
         }
+    }
+
+    fn take_turn(&mut self, id: &WorkloadId, rank: Rank) {
+        self.round.stale.remove(&rank);
+        self.queue.stop_waiting(rank);
+        if self.scheduler_allocates() {
+            self.look_after(id, rank)
+        } else {
+            self.serve(id, rank)
+        }
+        if self.queue.starving.contains(&rank) {
+            self.tasks.add_soon(self.now, Task::Reserve);
+        }
+    }
+
+    pub(super) fn explain_afresh(&mut self) {
+        // Starting over would keep those at the back from ever having their turn.
+        if !self.round.stale.is_empty() {
+            return self.tasks.add_soon(self.now, Task::Explain);
+        }
+        let is_held_up = |id| {
+            let is_down = |node: &str| self.snapshot.ready_node(node).is_none();
+            let pod = self.cache.pod_of(id).filter(|(_, pod)| !pod.is_running);
+            pod.is_some_and(|(_, pod)| pod.node.as_deref().is_none_or(is_down))
+        };
+        let stale = self.queue.iter().filter(|(id, queued)| {
+            queued.cause.is_some()
+                || self.queue.waiting.contains_key(&queued.rank)
+                || is_held_up(id)
+        });
+        self.round.stale = stale.map(|(id, queued)| (queued.rank, id.clone())).collect();
+        self.tasks.add(Task::Stale);
+    }
+
+    pub(super) fn serve_stale(&mut self) {
+        self.round.shortages.clear();
+        while !self.round.is_spent() {
+            let Some((rank, id)) = self.round.stale.pop_first() else { return };
+            if self.queue.get(&id).is_some_and(|it| it.rank == rank) {
+                self.take_turn(&id, rank);
+            }
+        }
+        self.tasks.add_at(self.now, Task::Stale);
     }
 
     /// The causes of those who wait may have changed with it. Explanations are in no hurry.

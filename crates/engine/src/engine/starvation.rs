@@ -11,7 +11,7 @@ use gpu_dra_planner::Capacity;
 
 use super::Engine;
 use crate::queue::Rank;
-use crate::snapshot::Assignment;
+use crate::snapshot::{Assignment, GpuNode};
 use crate::work_queue::Task;
 
 /// The scheduler's longest backoff is 10 s, so it has selected a node by then.
@@ -46,8 +46,12 @@ impl Engine {
         let waiting = self.queue.waiting.values().filter_map(|(id, _)| self.queue.get(id));
         let standing = waiting.filter(|it| it.reservation_until.is_some()).count();
         let count = EARLY_RESERVATIONS.saturating_sub(standing).min(EARLY_RESERVATIONS_A_SECOND);
-        let has_free = |it: Capacity| it.free_gpus + it.free_slices > 0;
-        if count > 0 && !self.queue.starving.is_empty() && has_free(self.capacity()) {
+        let has_free = |node: &GpuNode| {
+            let capacity = Capacity::of(&node.gpus);
+            capacity.free_gpus + capacity.free_slices > 0
+        };
+        if count > 0 && !self.queue.starving.is_empty() && self.snapshot.ready_nodes().any(has_free)
+        {
             (0..count).for_each(|_| _ = self.reserve_for_first());
             self.tasks.add_soon(self.now, Task::Reserve);
         }

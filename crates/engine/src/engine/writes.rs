@@ -125,8 +125,7 @@ impl Engine {
             (_, Reply::Failed { retry_after: None }) if attempt.failures >= LASTING_FAILURES => {
                 self.write_keeps_failing(target)
             }
-            (Target::Claim(claim), Reply::Refused(why)) => self.claim_refused(&claim.uid, why),
-            (Target::NodeState(node), Reply::Refused(why)) => self.ledger_refused(node, why),
+            (_, Reply::Refused(why)) => self.write_refused(target, why),
             // Deletions come by the watch. This is also the answer of a CRD without a status.
             (Target::Parameters(kind, key), Reply::NotFound) => {
                 let parameters = self.cache.parameters.get_mut(&(*kind, key.clone()));

@@ -5,10 +5,13 @@ use std::time::Duration;
 use gpu_dra_model::classes::{SHARED_SUFFIX, is_gpu_resource};
 use gpu_dra_model::{Cause, Claim, ClaimSource, DeviceAccess, Key, PodInfo, Reason, WorkloadId};
 
-use super::{LONGEST_LAG, PASSED_OVER, SETTLING, Trouble, schedulers_cause};
+use super::{LONGEST_LAG, PASSED_OVER, SETTLING, Trouble, schedulers_cause, schedulers_words};
 use crate::settings::Mode;
 use crate::view::View;
 use crate::workload::Workload;
+
+/// Images for GPUs are large, so a pod that takes minutes to start is no news.
+const LONG_PULL: Duration = Duration::from_secs(10 * 60);
 
 impl View<'_> {
     /// The first thing that is wrong, if it is not for a search to find. `workload` is what has yet
@@ -28,7 +31,7 @@ impl View<'_> {
             }
             let node = self.cache.claims_of(key, pod).find_map(Claim::node);
             match (&pod.gate, node, workload) {
-                (_, None, None) => None,
+                (_, None, None) => device_plugins_cause(pod).map(Trouble::after(PASSED_OVER)),
                 (Some(gate), ..) => Some(Trouble { cause: gated(gate), patience: PASSED_OVER }),
                 (None, Some(node), None) => self.despite_devices(id, node),
                 (None, _, Some(_)) => None,
@@ -147,7 +150,7 @@ impl View<'_> {
             );
             Some(Cause::new(Reason::NodeUnsuitable, message))
         });
-        elsewhere.or_else(|| {
+        elsewhere.or_else(|| self.search(id, workload?).rejection_by_kubelet()).or_else(|| {
             let (request, limitation) = self.passed_over_by_name(id, workload?)?;
             let noun = if request.is_plain { "request" } else { "claim" };
             let cause = Cause::new(Reason::NodeUnsuitable, limitation.to_string());
@@ -187,19 +190,30 @@ impl View<'_> {
             });
         }
         if pod.node.is_some() {
-            return self.not_ready(node).map(Trouble::after(PASSED_OVER));
+            let message = "it has its devices, and the kubelet has yet to create its containers. If that \
+                           lasts, the kubelet's Events say which image or volume it waits for.";
+            let slow = pod.is_being_created.then(|| Cause::new(Reason::NotStarted, message));
+            return self
+                .not_ready(node)
+                .map(Trouble::after(PASSED_OVER))
+                .or(slow.map(Trouble::after(LONG_PULL)));
         }
         // If the scheduler does not take our pick, it is withdrawn, and the pod hears of that.
-        if self.queue.get(id).is_some_and(|it| it.pick.is_some()) {
+        if self.queue.get(id).is_some_and(|it| it.pick.is_some())
+            && !self.cache.awaits_others(key, pod)
+        {
             return None;
         }
         let is_taken = |claim: &&Claim| {
-            claim.is_exclusive && claim.reserved_for.iter().any(|it| *it != pod.uid)
+            claim.reserved_for.iter().filter(|it| **it != pod.uid).count() >= claim.most_users()
         };
         let in_use = self.cache.claims_of(key, pod).find(is_taken).map(|claim| {
+            let (limit, holder) = match claim.most_users() {
+                1 => ("one pod at a time, and another has it".into(), "that one"),
+                most => (format!("at most {most} pods at a time, and so many have it"), "one of them"),
+            };
             let message = format!(
-                "ResourceClaim {} serves one pod at a time, and another has it. The pod starts when \
-                 that one ends; or give it a claim of its own.",
+                "ResourceClaim {} serves {limit}. The pod starts when {holder} ends; or give it a claim of its own.",
                 claim.key.name
             );
             Cause::new(Reason::ClaimInUse, message)
@@ -229,6 +243,19 @@ impl View<'_> {
         let mut entries = self.cache.entries(id).into_iter();
         entries.find_map(|(name, claim)| Some(check(claim?)?.about_claim(name)))
     }
+}
+
+/// For a pod that has nothing of ours to wait for.
+fn device_plugins_cause(pod: &PodInfo) -> Option<Cause> {
+    let (resource, _) =
+        pod.extended_resources().find(|(it, _)| is_gpu_resource(it) && pod.node.is_none())?;
+    pod.gate.as_deref().map(gated).or_else(|| {
+        let message = format!(
+            "a device plugin serves its {resource}, not gpu-dra. The scheduler says: {}",
+            schedulers_words(pod)?
+        );
+        Some(Cause::new(Reason::NotScheduled, message))
+    })
 }
 
 fn gated(gate: &str) -> Cause {

@@ -151,6 +151,19 @@ impl<'a> Search<'a> {
         Some(Cause::new(Reason::NodeUnsuitable, format!("{subject} {rest}")))
     }
 
+    /// A pod with `nodeName` has met no scheduler, so its kubelet is the first to check it.
+    pub(super) fn rejection_by_kubelet(&self) -> Option<Cause> {
+        let (name, (_, pod)) = self.bound_to().zip(self.pod.filter(|(_, it)| !it.is_admitted))?;
+        let hosts = &self.view.snapshot.hosts;
+        let subject = format!("the kubelet will reject it, since its node {name}");
+        match pod.node_constraints.violation(name, hosts.node(name)?) {
+            Some(it @ (Violation::Label(..) | Violation::Affinity(_))) => {
+                self.describe((name, Barrier::Violated(it)), &subject)
+            }
+            _ => self.describe((name, Barrier::TooSmall(self.lasting_shortfall(name)?)), &subject),
+        }
+    }
+
     fn who_demands(&self, selector: &NodeSelector) -> String {
         let has_it = |claim: &&Claim| matches!(&claim.state, ClaimState::Foreign(Some(it)) if it == selector);
         let mut claims = self.pod.iter().flat_map(|(key, pod)| self.view.cache.claims_of(key, pod));

@@ -4,12 +4,14 @@
 //! weighed before it runs, and runs on a thread of its own.
 
 mod outline;
+mod patterns;
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use gpu_dra_engine::matcher::{Reads, SelectorError, SelectorFault};
+use gpu_dra_planner::parse_quantity;
 use gpu_dra_v1::names::DRIVER;
 use k8s_openapi::api::resource::v1::{Device, DeviceAttribute};
 use kube_cel::KubeCelExt;
@@ -17,7 +19,8 @@ use kube_cel::cel::common::ast::{CallExpr, Expr, LiteralValue};
 use kube_cel::cel::parser::Parser;
 use kube_cel::cel::{Context, ExecutionError, IdedExpr, Value};
 
-use outline::{Outline, unsupported};
+use outline::{Outline, too_heavy, unsupported};
+use patterns::Patterns;
 
 /// The API server's limit.
 const LONGEST_EXPRESSION: usize = 10 * 1024;
@@ -25,6 +28,10 @@ const DEEPEST_NESTING: u16 = 32;
 /// Enough for the longest chain of operators. Only what is used takes memory.
 const STACK_BYTES: usize = 256 << 20;
 const STEPS_TO_COMPILE_A_BYTE: u64 = 40;
+/// An ordinary run takes less, and may be made for each GPU of any cluster.
+const ORDINARY_RUN: u64 = 1_000;
+/// What all runs of one expression together may take beyond that.
+const EXCESS_ALLOWED: u64 = 300_000;
 
 /// The expressions that have been seen, by their text.
 #[derive(Default)]
@@ -34,14 +41,33 @@ pub struct Programs(BTreeMap<String, Result<Program, SelectorFault>>);
 struct Program {
     tree: IdedExpr,
     outline: Outline,
+    patterns: Patterns,
+    excess: u64,
     /// By all that it reads of a device. A cluster has many devices, and few that differ in that.
-    verdicts: HashMap<Vec<Option<String>>, Result<bool, SelectorFault>>,
+    verdicts: HashMap<String, Result<bool, SelectorFault>>,
 }
 
 /// The functions of Kubernetes' CEL.
 struct Library(Context<'static>);
 
-static LIBRARY: LazyLock<Library> = LazyLock::new(|| Library(Context::default().with_all()));
+static STOCK: LazyLock<Library> = LazyLock::new(|| Library(Context::default().with_all()));
+static LIBRARY: LazyLock<Library> = LazyLock::new(|| {
+    let mut functions = Context::default().with_all();
+    functions.add_function("matches", patterns::matches);
+    functions.add_function("find", patterns::find);
+    functions.add_function("quantity", quantity);
+    Library(functions)
+});
+
+/// The library's arithmetic overflows unnoticed, so it gets only what is safe in 128 bits.
+fn quantity(text: Arc<String>) -> Result<Value, ExecutionError> {
+    let (number, exponent) = text.split_once(['e', 'E']).unwrap_or((&text, ""));
+    let decimals = number.split_once('.').map_or(0, |(_, digits)| digits.len() as i64);
+    let exponent = exponent.parse().unwrap_or(if text.ends_with(['n', 'u', 'm']) { -9 } else { 0 });
+    let is_safe = parse_quantity(text.trim_start_matches('-')).is_ok() && exponent >= decimals - 12;
+    let value = is_safe.then(|| STOCK.call("quantity", &text)).flatten();
+    value.ok_or_else(|| ExecutionError::function_error("quantity", "out of range"))
+}
 
 impl Programs {
     /// Whether a device of this driver passes all. What is new is paid for from `effort`.
@@ -80,7 +106,10 @@ impl Programs {
 }
 
 fn spend(effort: &Cell<u64>, steps: u64) -> Result<(), SelectorFault> {
-    effort.get().checked_sub(steps).map(|left| effort.set(left)).ok_or(SelectorFault::TooCostly)
+    effort.set(effort.get().checked_sub(steps).ok_or(SelectorFault::TooCostly)?);
+    #[cfg(test)]
+    SPENT.set(SPENT.get() + steps);
+    Ok(())
 }
 
 /// Runs `work` where neither deep recursion nor a panic can harm the caller.
@@ -105,7 +134,8 @@ impl Program {
             let mut tree = parser
                 .parse(text)
                 .map_err(|_| unsupported("it is not valid CEL, or is nested too deeply"))?;
-            Ok(Self { outline: Outline::of(&mut tree), tree, verdicts: HashMap::new() })
+            let (outline, patterns) = (Outline::of(&mut tree), Patterns::default());
+            Ok(Self { outline, tree, patterns, excess: 0, verdicts: HashMap::new() })
         })
     }
 
@@ -116,34 +146,49 @@ impl Program {
         effort: &Cell<u64>,
     ) -> Result<bool, SelectorFault> {
         self.outline.fault.clone().map_or(Ok(()), Err)?;
-        let mut seen = match &self.outline.reads.names {
-            Some(names) => names.iter().map(|name| shown(device, name)).collect(),
-            None => vec![Some(format!("{:?}", (&device.attributes, &device.capacity)))],
-        };
-        seen.push(Some(driver.into()));
+        let names = self.outline.reads.names.as_ref();
+        let is_read = |key: &String| names.is_none_or(|names| names.contains(split(key).1));
+        let attributes =
+            Vec::from_iter(device.attributes.iter().flatten().filter(|it| is_read(it.0)));
+        let capacity = Vec::from_iter(device.capacity.iter().flatten().filter(|it| is_read(it.0)));
+        let seen = serde_json::json!([driver, attributes, capacity]).to_string();
         if let Some(known) = self.verdicts.get(&seen) {
             return known.clone();
         }
+        if self.excess > EXCESS_ALLOWED {
+            return Err(too_heavy());
+        }
         spend(effort, self.outline.weight)?;
+        let mut for_patterns = 0;
         let verdict = apart(|| {
             let mut scope = LIBRARY.0.new_inner_scope();
-            scope.add_variable_from_value("device", LIBRARY.device(driver, device, &self.outline));
-            Err(match scope.resolve(&self.tree) {
-                Ok(Value::Bool(verdict)) => return Ok(verdict),
-                Ok(_) => unsupported("it gives neither true nor false"),
-                Err(ExecutionError::NoSuchKey(name)) => SelectorFault::Lacks(name.to_string()),
-                Err(ExecutionError::UndeclaredReference(name)) => {
-                    unsupported(format!("there is no {name:?}"))
-                }
-                Err(ExecutionError::FunctionError { function, .. }) => {
-                    unsupported(format!("{function}() does not take what it is given"))
-                }
-                Err(_) => unsupported("an operator does not take what it is given"),
-            })
+            scope.add_variable_from_value("device", STOCK.device(driver, device, &self.outline));
+            let outcome;
+            (outcome, for_patterns) = self.patterns.run(|| scope.resolve(&self.tree));
+            verdict(outcome.ok_or_else(too_heavy)?)
         });
+        self.excess += (self.outline.weight + for_patterns).saturating_sub(ORDINARY_RUN);
         self.verdicts.insert(seen, verdict.clone());
-        verdict
+        spend(effort, for_patterns).and(verdict)
     }
+}
+
+fn verdict(outcome: Result<Value, ExecutionError>) -> Result<bool, SelectorFault> {
+    Err(match outcome {
+        Ok(Value::Bool(verdict)) => return Ok(verdict),
+        Ok(_) => unsupported("it gives neither true nor false"),
+        Err(ExecutionError::NoSuchKey(name)) => SelectorFault::Lacks(name.to_string()),
+        Err(ExecutionError::UndeclaredReference(name)) => {
+            unsupported(format!("there is no {name:?}"))
+        }
+        Err(ExecutionError::FunctionError { function, .. }) if function == "quantity" => {
+            unsupported("a quantity is malformed, or beyond 64 bits")
+        }
+        Err(ExecutionError::FunctionError { function, .. }) => {
+            unsupported(format!("{function}() does not take what it is given"))
+        }
+        Err(_) => unsupported("an operator does not take what it is given"),
+    })
 }
 
 /// An attribute or a capacity, named with or without its domain, as a message shows it.
@@ -205,4 +250,10 @@ impl Library {
         let call = CallExpr { func_name: function.into(), target: None, args: vec![text] };
         self.0.resolve(&IdedExpr { id: 0, expr: Expr::Call(call) }).ok()
     }
+}
+
+#[cfg(test)]
+thread_local! {
+    /// Every step that this thread has paid for.
+    pub static SPENT: Cell<u64> = const { Cell::new(0) };
 }

@@ -9,7 +9,7 @@ use gpu_dra_crds::{AllocatableDevice, Instance, NodeAllocationStateStatus};
 use gpu_dra_engine::matcher::{
     DeviceKind, DeviceMatcher, DeviceTaint, Match, Matches, Reads, SelectorError, SelectorFault,
 };
-use gpu_dra_model::DeviceSelector;
+use gpu_dra_model::{Claim, DeviceSelector, Key};
 use gpu_dra_planner::parse_quantity_millis;
 use gpu_dra_v1::names::{DRIVER, pool_name};
 use gpu_dra_v1::{Catalog, Entry, TaintRule, TaintRuleSpec};
@@ -29,6 +29,8 @@ struct State {
     taint_rules: BTreeMap<String, TaintRuleSpec>,
     /// The expressions of each class, which a taint rule may name.
     classes: BTreeMap<String, Vec<String>>,
+    /// Those of each claim that waits. What is known of them is kept, also if that is a fault.
+    claims: BTreeMap<Key, Vec<String>>,
     programs: Programs,
     known: BTreeMap<DeviceSelector, Known>,
 }
@@ -86,6 +88,15 @@ impl Selectors {
         if !state.taint_rules.is_empty() {
             state.known.clear();
         }
+    }
+
+    pub fn set_claim(&self, key: &Key, waiting: Option<&Claim>) {
+        let requests = waiting.iter().flat_map(|it| &it.device_claim.requests);
+        let selectors = requests.flat_map(|it| &it.alternatives).map(|it| &it.selector);
+        let expressions = Vec::from_iter(selectors.flat_map(|it| it.expressions.clone()));
+        let claims = &mut self.0.lock().claims;
+        claims.remove(key);
+        claims.extend((!expressions.is_empty()).then(|| (key.clone(), expressions)));
     }
 
     pub fn set_taint_rule(&self, name: &str, rule: Option<TaintRule>) {
@@ -157,7 +168,8 @@ impl DeviceMatcher for Selectors {
         let state = &mut *self.0.lock();
         state.known.retain(|_, known| std::mem::take(&mut known.is_used));
         let selected = state.known.keys().flat_map(|selector| &selector.expressions);
-        let wanted: BTreeSet<_> = selected.chain(state.classes.values().flatten()).collect();
+        let given = state.classes.values().chain(state.claims.values()).flatten();
+        let wanted: BTreeSet<_> = selected.chain(given).collect();
         state.programs.retain(|expression| wanted.contains(expression));
     }
 }

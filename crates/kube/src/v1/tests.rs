@@ -3,10 +3,12 @@
 mod admin;
 mod advice;
 mod classes;
+mod cost;
 mod limitations;
 mod messages;
 mod mirror;
 mod requests;
 mod selectors;
+mod tenants;
 mod timing;
 mod world;

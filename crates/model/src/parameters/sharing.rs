@@ -1,4 +1,7 @@
 //! Refuses sharing settings that no device could take, before any is given to them.
+//!
+//! On either API, nothing else stands between what a tenant writes and a node's ledger. So this
+//! takes no more than the ledger's schema does, and bounds every size.
 
 use gpu_dra_crds::{MpsConfig, Sharing, SharingStrategy};
 
@@ -46,9 +49,12 @@ fn check_mps(config: &MpsConfig, shared: Shared) -> Result<(), Cause> {
     let devices = if let Shared::Gpus(count) = shared { count } else { 1 };
     let by_device = config.default_per_device_pinned_memory_limit.iter().flatten();
     // The settings travel in the claim's handle, which has a size limit.
-    let is_uuid =
-        |key: &str| key.len() <= 64 && (key.starts_with("GPU-") || key.starts_with("MIG-"));
-    let is_position = |key: &str| key.len() <= 3 && key.parse::<u32>().is_ok_and(|it| it < devices);
+    let is_uuid = |key: &str| {
+        let kind = key.trim().get(..4).unwrap_or_default().to_ascii_uppercase();
+        key.len() <= 64 && ["GPU-", "MIG-"].contains(&&*kind) && !key.contains(char::is_control)
+    };
+    let is_position =
+        |key: &str| key.len() <= 3 && key.trim().parse::<u32>().is_ok_and(|it| it < devices);
     if let Some((key, _)) = by_device.clone().find(|(key, _)| !is_uuid(key) && !is_position(key)) {
         return Err(Cause::invalid(format!(
             "defaultPerDevicePinnedMemoryLimit has the key {key:?}; use a device's UUID, or its \
@@ -63,10 +69,12 @@ fn check_mps(config: &MpsConfig, shared: Shared) -> Result<(), Cause> {
     }
     for limit in config.default_pinned_device_memory_limit.iter().chain(by_device.map(|(_, it)| it))
     {
-        if bytes(limit)? < MEBIBYTE || limit.to_string().len() > 32 {
+        let text = limit.to_string();
+        // The parser passes over white space, and the schema does not.
+        let is_plain = text.len() <= 32 && text.trim() == text;
+        if !is_plain || !bytes(limit).is_ok_and(|it| it >= MEBIBYTE) {
             return Err(Cause::invalid(format!(
-                "{:?} is no pinned memory limit; give 1Mi or more, such as 4Gi",
-                limit.to_string()
+                "{text:?} is no pinned memory limit; give 1Mi or more, such as 4Gi or 4G (not 4GB)"
             )));
         }
     }

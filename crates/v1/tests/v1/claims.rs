@@ -1,7 +1,9 @@
 //! From a claim's allocation and opaque configuration to the ledger's form.
 
 use gpu_dra_crds::{Allocation, Failure, TimeSlice};
+use gpu_dra_e2e::tenant::Tenant;
 use gpu_dra_v1::{Catalog, Config, Granted};
+use k8s_openapi::api::resource::v1::ResourceClaim;
 use nvml_sim::Spec;
 use serde_json::{Value, json};
 
@@ -120,4 +122,43 @@ fn a_configuration_is_written_as_it_is_read() {
     ] {
         assert_eq!(Config::parse(&written).unwrap().parameters(), written);
     }
+}
+
+#[test]
+fn f48_a_configuration_is_held_to_what_the_ledger_takes() {
+    let limit = |it: Value| json!({"defaultPinnedDeviceMemoryLimit": it});
+    let many = Value::from_iter((0..33).map(|it| (format!("GPU-{it}"), "1Gi")));
+    for (mps, text) in [
+        (limit("8GB".into()), "\"8GB\" is no pinned memory limit"),
+        (limit("8Gi ".into()), "is no pinned memory limit"),
+        (limit(1.5.into()), "expected a whole number or a quantity"),
+        (json!({"defaultActiveThreadPercentage": 101}), "make it 1 to 100"),
+        (json!({"defaultPerDevicePinnedMemoryLimit": {"0": "8GB"}}), "is no pinned memory limit"),
+        (json!({"defaultPerDevicePinnedMemoryLimit": many}), "more keys"),
+    ] {
+        let config = parameters("MigDeviceConfig", json!({"strategy": "MPS", "mpsConfig": mps}));
+        let error = Config::parse(&config).unwrap_err().to_string();
+        assert!(error.contains(text), "{config}: {error}");
+    }
+}
+
+#[test]
+fn f48_whatever_a_claim_holds_its_failure_is_short() {
+    let status = a100s(1).status;
+    let mut failures = 0;
+    for seed in 0..1000 {
+        let bytes = Tenant::new(seed).v1_claim("c", Some(("n1", "gpu-0-mig-3g40gb-9-4")));
+        let mut claim = gpu_dra_client::read::<ResourceClaim>(&bytes).unwrap();
+        let stored = &mut claim.object.metadata;
+        (stored.namespace, stored.uid) = (Some("ml".into()), Some("u".into()));
+        if let Err(failure) = Granted::of(&claim.object).unwrap().allocation(&Catalog::of(&status))
+        {
+            assert!(
+                failure.reason == "InvalidConfig" && failure.message.len() < 600,
+                "{failure:?}"
+            );
+            failures += 1;
+        }
+    }
+    assert!((200..900).contains(&failures), "{failures}");
 }

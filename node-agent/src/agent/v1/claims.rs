@@ -23,6 +23,8 @@ pub(in crate::agent) struct Claims {
 struct Reporting {
     /// A server may drop what it is told, so that is not repeated unless the write failed.
     sent: Option<Vec<DeviceReport>>,
+    /// The last write, and the version of the claim at the time.
+    tried: (Vec<DeviceReport>, String),
     is_writing: bool,
     retry: Retry,
 }
@@ -40,7 +42,7 @@ impl Claims {
             Ok(()) => reporting.retry = Retry::default(),
             Err(error) => {
                 reporting.sent = None;
-                reporting.retry.failed(error, now);
+                reporting.retry.write_failed(error, now);
             }
         }
     }
@@ -98,7 +100,11 @@ impl Agent {
             let reporting = self.claims.reporting.entry(uid.clone()).or_default();
             let is_known = devices.iter().all(|device| granted.reported.contains(device));
             let is_news = !is_known && reporting.sent.as_ref() != Some(&devices);
+            if (&devices, &granted.version) != (&reporting.tried.0, &reporting.tried.1) {
+                reporting.retry.forget_refusals();
+            }
             if is_news && !reporting.is_writing && turn.reached(reporting.retry.at) {
+                reporting.tried = (devices.clone(), granted.version.clone());
                 (reporting.sent, reporting.is_writing) = (Some(devices.clone()), true);
                 let (claim, pool) = (granted.claim.clone(), granted.pool.clone());
                 turn.start(Step::ReportDevices { claim, pool, devices });

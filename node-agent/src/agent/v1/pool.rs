@@ -46,6 +46,9 @@ struct Publication {
 
 impl Pool {
     pub fn see(&mut self, slices: Vec<ResourceSlice>) {
+        if self.seen.as_ref() != Some(&slices) {
+            self.retry.forget_refusals();
+        }
         self.awaited.take_if(|written| writes(written, &slices).is_empty());
         (self.seen, self.plan) = (Some(slices), None);
     }
@@ -69,9 +72,9 @@ impl Pool {
         }
     }
 
-    fn failed(&mut self, error: impl ToString, now: Now) {
+    fn failed(&mut self, error: StepError, now: Now) {
         (self.awaited, self.is_in_doubt) = (None, true);
-        self.retry.failed(error, now);
+        self.retry.write_failed(error, now);
     }
 
     /// The status that the scheduler goes by, once it can go by no earlier one.
@@ -104,7 +107,8 @@ impl Agent {
             if !turn.reached(pool.written_at + ECHO_TIMEOUT) {
                 return;
             }
-            pool.failed("the ResourceSlices do not stay as they are written", turn.now);
+            let error = "the ResourceSlices do not stay as they are written";
+            pool.failed(StepError::Failed(error.into()), turn.now);
             self.report.touch(turn.now);
         }
         if !turn.reached(pool.retry.at) {
@@ -129,9 +133,15 @@ impl Agent {
     pub(in crate::agent) fn why_not_published(&self) -> Option<Failure> {
         let is_blind = self.pool.seen.is_none() || self.claims.granted.is_none();
         let unlisted = self.pool.watch_error.as_deref().filter(|_| is_blind);
+        let outlook = match self.pool.retry.refusals {
+            0 => "The agent keeps trying",
+            _ => {
+                "The agent tries for half an hour, and then when its devices change or it restarts"
+            }
+        };
         let message = format!(
             "{}. The scheduler goes by the slices as they are; check gpu-dra's roles and admission \
-             policies. The agent keeps trying",
+             policies. {outlook}",
             unlisted.or(self.pool.retry.lasting())?
         );
         Some(NodeReason::CannotPublish.because(message))
@@ -158,6 +168,9 @@ impl Agent {
             let emptied = emptied_former_pool(node, seen);
             let is_rename = emptied.is_none() && seen.iter().any(|it| it.spec.pool.name == *node);
             let wanted = emptied.unwrap_or_else(|| slices(node, &offer, abilities, seen));
+            if self.pool.plan.as_ref().is_some_and(|last| last.wanted != wanted) {
+                self.pool.retry.forget_refusals();
+            }
             self.pool.plan =
                 Some(Publication { writes: writes(&wanted, seen), offer, wanted, is_rename });
         }

@@ -118,6 +118,15 @@ fn a_pod_whose_claim_is_allocated_already_has_a_cause_too() {
             &|it| it.put(Kind::Pod, "p", json!({"status": {"containerStatuses": waiting}})),
             json!({"nodeName": "n1"}),
         ),
+        sharing(
+            &|it| {
+                let consumer =
+                    |n| json!({"resource": "pods", "name": "other", "uid": format!("{n}")});
+                let reserved = Value::from_iter((0..32).map(consumer));
+                it.put(Kind::Claim, "c", json!({"status": {"reservedFor": reserved}}))
+            },
+            json!({}),
+        ),
     ];
     insta::assert_snapshot!(messages.join("\n"));
 }
@@ -225,4 +234,128 @@ fn a_pod_that_nobody_places_is_listed_and_a_full_nodes_holders_are_named() {
     let reasons = Vec::from_iter(advisor.pending().into_iter().map(|(_, it)| it.reason.name()));
     assert_eq!(reasons, ["Negotiating", "Full"]);
     assert_eq!(advisor.by_node(&id("waits"))[0].holders, [Key::new("ml", "holder")]);
+}
+
+#[test]
+fn a_pod_that_holds_its_devices_and_waits_for_a_volume_hears_the_scheduler() {
+    let mut world = World::new();
+    world.node("n1", &[true]);
+    world.mig_claim("c", json!({"profile": "1g.10gb"}));
+    turned_down(&mut world, "c", json!({"volumes": [{"persistentVolumeClaim": {}}]}));
+    world.schedule("p", &["n1"], Some("n1"));
+    assert!(only_cause(&mut world).starts_with("NotScheduled"));
+    assert_eq!(world.node_of("c").unwrap(), "n1");
+}
+
+#[test]
+fn a_scheduler_that_keeps_changing_its_words_is_quoted_all_the_same() {
+    let mut world = World::new();
+    world.node("n1", &[true]);
+    world.mig_claim("c", json!({"profile": "1g.10gb"}));
+    world.pod("p", &["c"], json!({}));
+    for nodes in 0..30 {
+        let said = format!("0/{nodes} nodes are available");
+        let condition = json!({"type": "PodScheduled", "status": "False", "message": said});
+        world.put(Kind::Pod, "p", json!({"status": {"conditions": [condition]}}));
+        world.wait(1);
+    }
+    assert_eq!(world.reasons("p"), ["NotScheduled"]);
+}
+
+#[test]
+fn a_bound_pod_that_does_not_start_has_a_cause() {
+    let bound = || {
+        let mut world = World::new();
+        world.node("n1", &[true]);
+        assert!(world.run("p", "1g.10gb"));
+        world.wait(30);
+        world
+    };
+    let mut world = bound();
+    let down = json!([{"type": "Ready", "status": "Unknown"}]);
+    world.put(Kind::Node, "n1", json!({"status": {"conditions": down}}));
+    assert!(only_cause(&mut world).starts_with("NodeNotReady"));
+
+    let mut world = bound();
+    let waiting = json!([{"name": "main", "state": {"waiting": {"reason": "ContainerCreating"}}}]);
+    world.put(Kind::Pod, "p", json!({"status": {"containerStatuses": waiting}}));
+    world.wait(590);
+    assert_eq!(world.reasons("p"), [""; 0]);
+    assert!(only_cause(&mut world).contains("has yet to create its containers"));
+}
+
+#[test]
+fn a_pod_that_waits_for_a_device_plugin_is_listed_with_the_schedulers_words() {
+    let mut world = World::new();
+    world.node("n1", &[true]);
+    world.put(Kind::Node, "plugin", json!({"status": {"allocatable": {"nvidia.com/gpu": "1"}}}));
+    let containers = json!([{"resources": {"requests": {"nvidia.com/gpu": "1"}}}]);
+    let said = "1 Insufficient nvidia.com/gpu.";
+    let conditions = json!([{"type": "PodScheduled", "status": "False", "message": said}]);
+    world.put(
+        Kind::Pod,
+        "p",
+        json!({"spec": {"containers": containers}, "status": {"conditions": conditions}}),
+    );
+    assert!(only_cause(&mut world).ends_with(&format!("not gpu-dra. The scheduler says: {said}")));
+}
+
+#[test]
+fn a_node_name_that_the_kubelet_will_reject_does_not_fit() {
+    let too_much = json!([{"resources": {"requests": {"cpu": "9"}}}]);
+    for (spec, words) in [
+        (json!({"nodeName": "n1", "nodeSelector": {"zone": "a"}}), "lacks the label zone=a"),
+        (json!({"nodeName": "n1", "containers": too_much}), "has no room for 9 cpu"),
+    ] {
+        let mut world = World::new();
+        world.node("n1", &[true]);
+        world.mig_claim("c", json!({"profile": "1g.10gb"}));
+        world.pod("p", &["c"], spec);
+        let status = world.advisor().rehearse(&id("p"));
+        assert!(
+            matches!(&status, WorkloadStatus::Stuck(it) if it.message.contains(words)),
+            "{status:?}"
+        );
+    }
+}
+
+#[test]
+fn a_rehearsal_gives_a_claim_no_more_pods_than_the_api_does() {
+    let mut world = World::new();
+    world.node("n1", &[true]);
+    world.mig_claim("c", json!({"profile": "1g.10gb"}));
+    let names = Vec::from_iter((0..40).map(|index| format!("p{index}")));
+    names.iter().for_each(|name| world.pod(name, &["c"], json!({})));
+    let mut advisor = world.advisor();
+    let starts = |name: &&String| !matches!(advisor.rehearse(&id(name)), WorkloadStatus::Stuck(_));
+    assert_eq!(names.iter().take_while(starts).count(), 32);
+}
+
+#[test]
+fn a_switch_that_is_under_way_is_the_cause_in_every_view() {
+    let mut world = World::new();
+    world.node("n1", &[false]);
+    world.node("n2", &[true]);
+    world.report_gpu("n1", 0, json!({"switchable": true}));
+    world.run("holder", "7g.80gb");
+    world.put(Kind::Pod, "holder", json!({"status": {"phase": "Running"}}));
+    world.run("p", "1g.10gb");
+    assert!(only_cause(&mut world).starts_with("SwitchingMigMode"));
+}
+
+#[test]
+fn renewing_many_causes_does_not_hold_up_a_new_pod() {
+    let mut world = World::new();
+    world.node("n1", &[true]);
+    for index in 0..200 {
+        let cpu = json!([{"resources": {"requests": {"cpu": format!("{}", 9 + index)}}}]);
+        world.slice_pod(&format!("w{index}"), "1g.10gb", json!({"containers": cpu}));
+    }
+    (0..10).for_each(|_| world.wait(1));
+    world.node("n2", &[false]);
+    (0..10).for_each(|_| world.settle());
+    world.now += std::time::Duration::from_secs(5);
+    world.slice_pod("new", "1g.10gb", json!({}));
+    let is_for_it = |call: &Call| matches!(&call.target, Target::Claim(it) if it.name == "new");
+    assert!(world.decide().iter().any(is_for_it));
 }

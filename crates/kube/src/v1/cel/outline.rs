@@ -15,11 +15,8 @@ const HEAVIEST: u64 = 50_000;
 const MOST_ATTRIBUTES: u64 = 32;
 /// The cost of a thread, and of making the device's value.
 const STEPS_TO_START: u64 = 130;
-/// The cost of compiling a regular expression, and one that may repeat its parts many times over.
-const PLAIN_PATTERN: u64 = 500;
-const ANY_PATTERN: u64 = 20_000;
 
-/// Those whose work and result grow no faster than their arguments.
+/// Those whose work and result grow no faster than their arguments, or that count their own work.
 const FUNCTIONS: &str = "add asApproximateFloat asInteger charAt compareTo contains double endsWith \
     find hasValue indexOf int isGreaterThan isInteger isLessThan isQuantity isSemver lastIndexOf \
     lowerAscii major matches max min minor or orValue patch quantity semver sign size startsWith \
@@ -36,6 +33,10 @@ pub struct Outline {
 
 pub fn unsupported(why: impl Into<String>) -> SelectorFault {
     SelectorFault::Unsupported(why.into())
+}
+
+pub fn too_heavy() -> SelectorFault {
+    unsupported("it takes too much work")
 }
 
 impl Outline {
@@ -86,35 +87,34 @@ impl Outline {
                 });
                 (1, parts.collect())
             }
-            Expr::Call(call) => (
-                self.weigh_call(call)?,
-                call.target.as_deref_mut().into_iter().chain(&mut call.args).collect(),
-            ),
+            Expr::Call(call) => {
+                self.note_call(call)?;
+                (1, call.target.as_deref_mut().into_iter().chain(&mut call.args).collect())
+            }
             Expr::Comprehension(it) => (self.weigh_loop(it, scope, depth + 1)?, Vec::new()),
         };
         let mut weight = own;
         for part in parts {
             weight += self.weigh(part, scope, depth + 1)?;
         }
-        if weight > HEAVIEST { Err(unsupported("it takes too much work")) } else { Ok(weight) }
+        if weight > HEAVIEST { Err(too_heavy()) } else { Ok(weight) }
     }
 
-    fn weigh_call(&mut self, call: &CallExpr) -> Result<u64, SelectorFault> {
+    fn note_call(&mut self, call: &CallExpr) -> Result<(), SelectorFault> {
         let (name, last) = (call.func_name.as_str(), call.args.last().and_then(text));
         match (name, last) {
             (INDEX | OPT_INDEX, Some(key)) if is_by_domain(&call.args[0]) => {
                 self.reads.domains.insert(key.into());
             }
+            // The size of one attribute tells nothing of the others.
+            ("size", _)
+                if call.target.as_deref().or(call.args.first()).is_some_and(is_attribute) => {}
             (INDEX | OPT_INDEX, None) | ("size", _) => self.reads.names = None,
-            ("matches" | "find", Some(pattern)) if is_plain(pattern) => {
-                return Ok(PLAIN_PATTERN);
-            }
-            ("matches" | "find", _) => return Ok(ANY_PATTERN),
             _ if name.starts_with(['_', '!', '-', '@']) => {}
             _ if FUNCTIONS.split(' ').any(|known| known == name) => {}
             _ => return Err(unsupported(format!("it does not know the function {name:?}"))),
         }
-        Ok(1)
+        Ok(())
     }
 
     fn weigh_loop(
@@ -193,11 +193,6 @@ fn rewrite(expr: &mut Expr) {
     }
 }
 
-/// Whether it has neither counted repetition nor a class that spans Unicode.
-fn is_plain(pattern: &str) -> bool {
-    pattern.len() < 200 && !["{", r"\w", r"\W", r"\p", r"\P"].iter().any(|it| pattern.contains(it))
-}
-
 fn text(tree: &IdedExpr) -> Option<&str> {
     match &tree.expr {
         Expr::Literal(LiteralValue::String(text)) => Some(text.inner()),
@@ -216,4 +211,10 @@ fn field(tree: &IdedExpr) -> Option<&str> {
 
 fn is_by_domain(tree: &IdedExpr) -> bool {
     matches!(field(tree), Some("attributes" | "capacity"))
+}
+
+/// As in `device.attributes['domain'].name`.
+fn is_attribute(tree: &IdedExpr) -> bool {
+    let Expr::Select(select) = &tree.expr else { return false };
+    matches!(&select.operand.expr, Expr::Call(it) if it.func_name == INDEX && is_by_domain(&it.args[0]))
 }

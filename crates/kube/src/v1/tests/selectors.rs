@@ -22,6 +22,12 @@ fn the_forms_of_kubernetes_cel_are_understood() {
     for (expression, expected) in [
         ("true", "1g.10gb"),
         (r"[1, 2].map(x, x).size() == 2 && $.brand.matches('\\w+')", "1g.10gb"),
+        (&[r"$.brand.matches('\\w+')"; 3].join(" && "), "1g.10gb"),
+        (r"$.profile.find('\\d+gb') == '40gb' && $.brand.matches('^\\pL+')", "3g.40gb"),
+        (
+            "quantity('-1.5m').isLessThan(quantity('1Ei')) && quantity('1e3') == quantity('1k')",
+            "1g.10gb",
+        ),
         ("'2g.20gb' == $['profile']", "2g.20gb"),
         ("$.profile in ['7g.80gb', '3g.40gb']", "3g.40gb"),
         ("['4g', '7g'].exists(it, $.profile.startsWith(it))", "4g.40gb"),
@@ -70,7 +76,12 @@ fn an_expression_that_is_broken_or_too_costly_is_named_as_such() {
         &format!("device{}", ".a".repeat(5000)),
         &"true || ".repeat(5000),
         &format!("[{}1].map(x, x).size() > 0", "1,".repeat(500)),
-        &[r"$.brand.matches('\\w+')"; 3].join(" && "),
+        &[r"$.productName.matches('(?i)\\pL{200}|A')"; 8].join(" && "),
+        "$.productName.matches('((a{1000}){1000}){1000}')",
+        r"$.productName.matches('(?iu)\\w')",
+        "device.capacity['gpu.nvidia.com'].memory.isLessThan(quantity('1e9999'))",
+        "device.capacity['gpu.nvidia.com'].memory.isLessThan(quantity('1e-9999'))",
+        "quantity('1e38').add(quantity('1e38')).sign() == 1",
         &loops,
         &doubling,
     ] {
