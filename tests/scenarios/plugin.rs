@@ -310,7 +310,7 @@ async fn doctor_finds_what_is_missing_and_then_passes(world: &World) -> Result<(
     let text = world.until("the doctor to find nothing", is_quiet).await?;
     assert_says(&text, "DynamicResourceAllocation is on in kube-apiserver, the kubelet of n1\n");
     assert_says(&text, "agree (1 allocated)");
-    assert_eq!(text.lines().filter(|line| line.starts_with("ok ")).count(), 8, "{text}");
+    assert_eq!(text.lines().filter(|line| line.starts_with("ok ")).count(), 9, "{text}");
 
     agent.machine().lose(0)?;
     let data = world

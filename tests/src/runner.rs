@@ -13,8 +13,9 @@ use futures::FutureExt;
 use crate::scenario::Shape;
 use crate::{Scenario, Site, Unavailable, Version, World};
 
-/// For a whole scenario, in case it hangs outside a wait.
-const LIMIT: Duration = Duration::from_secs(900);
+/// For a whole scenario, in case it hangs outside a wait. The upgrade first builds the release, which
+/// alone takes a quarter of an hour on two busy cores.
+const LIMIT: Duration = Duration::from_secs(30 * 60);
 /// Starting a cluster costs as much as a few scenarios, so a second one of a shape needs this many
 /// to be waiting.
 const WORTH_A_CLUSTER: usize = 4;

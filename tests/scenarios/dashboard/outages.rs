@@ -62,6 +62,7 @@ async fn f39_a_stopped_daemon_shows_in_every_view_with_its_time(world: &World) -
     let controller = world.start_controller(&[]).await?;
     world.gpu_pod("first").await?;
     world.bound("first").await?;
+    world.patch_status(kind::POD, "first", json!({"phase": "Running"})).await?;
     all_is_well(world, &browser).await?;
     let watching = world.new_plugin().await?;
     watching.start(&["status", "--watch"]).await?;

@@ -86,7 +86,7 @@ async fn the_chart_and_the_plain_manifests_install_without_the_optional_features
     helm(&system, "install --take-ownership gpu-dra", Some(&release.chart)).await?;
     world.get(kind::DEVICE_CLASS, v1::MIG_CLASS).await?;
     ensure!(may(&system, "agent", "create resourceslices").await?);
-    ensure!(!may(&system, "controller", "patch resourceclaims").await?);
+    ensure!(!may(&system, "controller", "delete resourceclaims").await?);
 
     // Without a kubelet, the hook's Job would never end.
     helm(&system, "uninstall --no-hooks gpu-dra", None).await?;

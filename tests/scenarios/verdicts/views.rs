@@ -22,6 +22,11 @@ fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()
 }
 
+/// Less what the dashboard writes in its own way: code, and the marks in a time.
+fn words(text: &str) -> String {
+    text.replace("UTC", "").replace(['`', 'T', 'Z', ' '], "")
+}
+
 fn cause(verdict: &Value) -> (String, String) {
     (text(&verdict["reason"]), text(&verdict["message"]))
 }
@@ -128,10 +133,10 @@ impl<'a> Views<'a> {
         ensure!(series == counts, "the metrics have {series:?}");
 
         let shown = self.browser.read("#pending li", "all.map(it => it.textContent)").await?;
-        let shown = Vec::from_iter(items(&shown).iter().map(|it| text(it).replace('`', "")));
+        let shown = Vec::from_iter(items(&shown).iter().map(|it| words(&text(it))));
         ensure!(shown.len() == causes.len(), "the dashboard lists {shown:#?}");
         for (name, own @ (reason, message)) in causes {
-            let parts = [reason.clone(), format!("/{name}"), message.replace('`', "")];
+            let parts = [reason, &format!("/{name}"), message].map(|it| words(it));
             let is_shown = shown.iter().any(|it| parts.iter().all(|part| it.contains(part)));
             ensure!(is_shown, "the dashboard lists {shown:#?}");
             let alone = ask(world, &["why", name]).await?;
