@@ -164,6 +164,8 @@ impl Shared {
     async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>> {
         let (head, body) = request.into_parts();
         let seen = Seen::new(head.method, head.uri, body.collect().await?.to_bytes());
+        // Before the rules are read, so that a watch that is just being opened cannot outlast an outage.
+        let generation = self.watches.borrow().generation;
         let (index, client, struck) = {
             let mut state = self.state();
             state.seen.push(seen.clone());
@@ -181,7 +183,7 @@ impl Shared {
             Some((Fault::Conflict, _)) => refusal(409, "Conflict", None)?,
             Some((Fault::Status(code), _)) => refusal(code, "InternalError", None)?,
             Some((Fault::Disconnect, _)) => bail!("disconnected"),
-            _ => self.forward(&seen, &head.headers).await?,
+            _ => self.forward(&seen, &head.headers, generation).await?,
         };
         self.state().seen[index].status = Some(response.status().as_u16());
         match (struck, client) {
@@ -193,7 +195,12 @@ impl Shared {
         Ok(response)
     }
 
-    async fn forward(&self, seen: &Seen, headers: &HeaderMap) -> Result<Response<Body>> {
+    async fn forward(
+        &self,
+        seen: &Seen,
+        headers: &HeaderMap,
+        generation: u64,
+    ) -> Result<Response<Body>> {
         let mut response = self.send(seen, headers).await?;
         // A token dies with the Node it is tied to. In a real cluster, the agent's next pod would
         // have a new one.
@@ -207,7 +214,7 @@ impl Shared {
         if seen.is_watch() && head.status.is_success() {
             return Ok(Response::from_parts(
                 head,
-                watches::relay(body, seen.resource.clone(), self.watches.subscribe()),
+                watches::relay(body, seen.resource.clone(), self.watches.subscribe(), generation),
             ));
         }
         let body = body.collect_bytes().await?;

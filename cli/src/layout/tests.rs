@@ -8,6 +8,7 @@ use crate::output::Style;
 const NODE: &str = r#"
 metadata: {name: n1, namespace: gpu-dra}
 status:
+  conditions: [{type: Ready, status: "True"}]
   preparedClaims:
     u1:
       claimInfo: {namespace: ml, name: serve, uid: u1}

@@ -23,9 +23,9 @@ pub(super) fn relay(
     mut upstream: kube::client::Body,
     resource: String,
     mut control: watch::Receiver<Control>,
+    generation: u64,
 ) -> Body {
     let (sender, receiver) = mpsc::channel(16);
-    let generation = control.borrow().generation;
     tokio::spawn(async move {
         let mut pending = BytesMut::new();
         loop {

@@ -44,7 +44,7 @@ fn a_claim_that_is_refused_for_good_rests_until_someone_changes_it() {
     assert_eq!(world.reasons("a"), ["WriteRefused"]);
     world.log.clear();
     assert_eq!(refuse(&mut world, 3600, "denied", allocates), 0);
-    assert_eq!(world.log, ["warn Pod a"], "only the Event is renewed");
+    assert_eq!(world.log, ["warn Pod a"; 2], "only the Event is renewed, after 45 and 90 minutes");
     assert!(world.ledger("n1").is_empty() && !world.is_protected("a"));
 
     world.put(Kind::Claim, "a", json!({"metadata": {"labels": {"approved": "yes"}}}));
