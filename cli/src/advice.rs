@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use futures::StreamExt;
 use gpu_dra_crds::{Allocation, DraApi, NodeAllocationState};
 use gpu_dra_engine::{Assignment, WorkloadStatus};
-use gpu_dra_kube::watch::{served_api, watch_all};
+use gpu_dra_kube::watch::{chosen_mode, served_api, watch_all};
 use gpu_dra_kube::{Advisor, Change, Object};
-use gpu_dra_model::{Cause, Key, Reason, WorkloadId};
+use gpu_dra_model::{Cause, Key, Mode, Reason, WorkloadId};
 use kube::{Client, Resource, ResourceExt};
 use serde::Serialize;
 
@@ -65,7 +65,9 @@ pub struct Subject {
 impl ClusterState {
     pub async fn read(client: &Client) -> Result<Self> {
         let api = served_api(client).await?;
-        let (mut snapshot, mut changes) = (Self::new(api), watch_all(client, api, None));
+        let mode = chosen_mode(client, api).await?;
+        let (mut snapshot, mut changes) =
+            (Self::new(api, mode), watch_all(client, api, mode, None));
         while !snapshot.advisor.is_synced() {
             let change = changes.next().await.context("the watches have ended")?;
             let needs = "this command reads the nodes, and the pods, claims and parameters of all namespaces";
@@ -74,9 +76,9 @@ impl ClusterState {
         Ok(snapshot)
     }
 
-    pub fn new(api: DraApi) -> Self {
+    pub fn new(api: DraApi, mode: Mode) -> Self {
         Self {
-            advisor: Advisor::new(api),
+            advisor: Advisor::new(api, mode),
             states: Vec::new(),
             existing: BTreeSet::new(),
             indexes: BTreeMap::new(),
@@ -164,7 +166,7 @@ impl Subject {
 
 impl From<WorkloadStatus> for Verdict {
     fn from(status: WorkloadStatus) -> Self {
-        let placed = |result, Assignment { node, devices }| {
+        let placed = |result, Assignment { node, devices, .. }| {
             let claims =
                 devices.into_iter().map(|(name, devices)| Grant { name, devices }).collect();
             Self { result, node: Some(node), claims, ..Self::default() }

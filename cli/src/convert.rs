@@ -2,6 +2,7 @@
 //!
 //! A classic claim becomes a claim with one request, which takes in its parameters. The slices that name one parent become
 //! one claim with a request for each, because a constraint cannot reach from one claim to another.
+//! Where the controller allocates, a claim can name its parameters instead, and then nothing is merged.
 
 mod cel;
 mod claims;
@@ -49,8 +50,18 @@ struct Converted {
     gaps: Vec<Gap>,
 }
 
-pub fn run(namespace: Option<String>, files: &files::Options) -> Result<Answer> {
-    let converted = convert(files::read(files)?, namespace.as_deref())?;
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    files: files::Options,
+    /// Let claims go on naming their parameters, which keeps their meaning. That needs controller mode
+    #[arg(long)]
+    keep_parameters: bool,
+}
+
+pub fn run(namespace: Option<String>, options: &Options) -> Result<Answer> {
+    let converted =
+        convert(files::read(&options.files)?, namespace.as_deref(), options.keep_parameters)?;
     output::print(&yaml(&converted)?)?;
     for (severity, message) in converted.iter().flat_map(Converted::notes) {
         complain(severity, &message);
@@ -62,13 +73,19 @@ fn answer(converted: &[Converted]) -> Answer {
     converted.iter().flat_map(|it| &it.gaps).all(|gap| matches!(gap, Gap::Weaker(_))).into()
 }
 
-fn convert(documents: Vec<Document>, namespace: Option<&str>) -> Result<Vec<Converted>> {
+fn convert(
+    documents: Vec<Document>,
+    namespace: Option<&str>,
+    keep_parameters: bool,
+) -> Result<Vec<Converted>> {
     ensure!(!documents.is_empty(), "these files hold no Kubernetes object");
     let inputs = Input::all(documents, namespace)?;
-    let library = Library::of(&inputs);
+    let mut library = Library::of(&inputs);
+    library.keeps_parameters = keep_parameters;
     let pods = inputs.iter().enumerate().map(Pod::all_in).collect::<Result<Vec<_>>>()?;
     let pods: Vec<_> = pods.into_iter().flatten().collect();
-    let families = Families::of(&pods, &library);
+    let families =
+        if keep_parameters { Families::default() } else { Families::of(&pods, &library) };
 
     let mut converted: Vec<_> = inputs.iter().map(Converted::unchanged).collect();
     let (mut merged, mut alone) = (BTreeSet::new(), BTreeSet::new());
@@ -98,7 +115,7 @@ fn convert(documents: Vec<Document>, namespace: Option<&str>) -> Result<Vec<Conv
     let class_parameters = library.class_parameters();
     for (input, output) in inputs.iter().zip(&mut converted) {
         match &input.role {
-            Role::Parameters(name, _) if still_needed.contains(name) => {}
+            Role::Parameters(name, _) if keep_parameters || still_needed.contains(name) => {}
             Role::Parameters(name, _) if taken_in.contains(name) => output.object = None,
             Role::Parameters(..) => output.stays(
                 "no claim in these files names it, and parameters are now part of their claims; convert it together \

@@ -14,6 +14,7 @@ mod tests;
 use anyhow::Result;
 use gpu_dra_crds::DraApi;
 use gpu_dra_daemon::finding::{Entry, Finding, Verdict};
+use gpu_dra_model::Mode;
 use kube::Client;
 use serde::Serialize;
 
@@ -60,6 +61,9 @@ impl Report {
             Some(DraApi::Classic) => {
                 (Some(&gates::CLASSIC[..]), Some(installation::class(facts)), None)
             }
+            Some(DraApi::V1) if facts.mode() == Some(Mode::Controller) => {
+                (None, Some(devices::classes(facts)), Some(devices::no_slices(facts)))
+            }
             Some(DraApi::V1) => {
                 (Some(&gates::V1[..]), Some(devices::classes(facts)), Some(devices::slices(facts)))
             }
@@ -67,8 +71,12 @@ impl Report {
         };
         let checks = [
             ("api", Some(installation::api(facts))),
+            ("mode", facts.mode().map(|it| Ok(vec![installation::mode(it)]))),
             ("feature-gates", gates.map(|gates| gates::check(facts, gates))),
-            ("scheduler", scheduler::check(facts)),
+            (
+                "scheduler",
+                scheduler::check(facts).filter(|_| facts.mode() != Some(Mode::Controller)),
+            ),
             ("crds", Some(installation::definitions(facts))),
             ("class", class),
             ("controller", api.map(|_| daemons::controller(facts))),

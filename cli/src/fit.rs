@@ -52,7 +52,7 @@ pub async fn run(client: Client, Options { files, output }: Options) -> Result<A
     let documents = files::read(&files)?;
     let mut snapshot = ClusterState::read(&client).await?;
     let api = snapshot.advisor.api();
-    let mut manifests = Manifests::of(documents, client.default_namespace(), api)?;
+    let mut manifests = Manifests::of(documents, client.default_namespace(), &snapshot.advisor)?;
     // They matter only where room is set aside, so someone who may not read them still gets an answer.
     manifests.set_priorities(&list(&Api::all(client.clone())).await.unwrap_or_default());
     manifests.warnings.iter().for_each(|warning| output::complain("warning", warning));

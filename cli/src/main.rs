@@ -50,7 +50,7 @@ enum Command {
     /// Print manifests of any older DRA version as resource.k8s.io/v1 ones. No cluster is needed
     ///
     /// What has no equivalent is named on standard error and in comments.
-    Convert(files::Options),
+    Convert(convert::Options),
     /// Check the installation, and say how to mend what is wrong
     Doctor(output::Options),
     /// Serve a live, read-only page of all GPUs on 127.0.0.1, until Ctrl-C
@@ -103,7 +103,7 @@ async fn run(Cli { connection, command }: Cli) -> Result<Answer> {
         Command::Profiles(output) => profiles::run(client.await?, output).await.map(done),
         Command::Why(options) => why::run(client.await?, connection.all_namespaces, options).await,
         Command::Fit(options) => fit::run(client.await?, options).await,
-        Command::Convert(files) => convert::run(namespace, &files),
+        Command::Convert(options) => convert::run(namespace, &options),
         Command::Doctor(output) => doctor::run(client.await?, output).await,
         Command::Dashboard(options) => {
             dashboard::run(client.await?, namespace, options).await.map(done)

@@ -14,7 +14,7 @@ use anyhow::Result;
 use futures::StreamExt;
 use gpu_dra_crds::{DraApi, NodeAllocationState};
 use gpu_dra_kube::{Advisor, Change, Kind, Object};
-use gpu_dra_model::Node;
+use gpu_dra_model::{Mode, Node};
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep_until};
@@ -105,7 +105,7 @@ impl Cluster {
         let states = states.filter(|it| names.is_empty() || names.contains(&it.name_any()));
         let advisor = self.nodes.as_ref().ok().map(|nodes| {
             // What is in the way on a Node does not depend on the API.
-            let mut advisor = Advisor::new(DraApi::Classic);
+            let mut advisor = Advisor::new(DraApi::Classic, Mode::Controller);
             let nodes = nodes.iter().map(|it| Node::clone(it).into());
             advisor.observe(Change::Listed(Kind::Node, nodes.collect()));
             let states = states.clone().map(Object::from);

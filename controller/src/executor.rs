@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
+use bytes::Bytes;
 use gpu_dra_crds::classic::{PodSchedulingContext, ResourceClaim};
 use gpu_dra_crds::{
     ComputeInstanceClaimParameters, DraApi, GpuClaimParameters, MigDeviceClaimParameters,
@@ -12,7 +13,9 @@ use gpu_dra_engine::{Involved, Target};
 use gpu_dra_kube::watch::Complaints;
 use gpu_dra_kube::{Call, Object, Reply, Verb};
 use gpu_dra_model::{Cause, Key, ParametersKind, Pod, WorkloadId, refusal};
-use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use gpu_dra_v1::protobuf::{self, RewriteError};
+use http::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER};
+use http::response::Parts;
 use http::{Method, Request, StatusCode};
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::api::resource::v1::{self, DeviceClass};
@@ -77,9 +80,16 @@ impl<'a> Executor<'a> {
         // After a freeze this runs before the election has noticed.
         anyhow::ensure!(self.term.is_running(), "the Lease has run out");
         let address = self.address(&call.target);
-        let response = self.client.send(request(call, self.api, &address)?.map(Into::into)).await?;
-        let (head, body) = response.into_parts();
-        let body = body.collect_bytes().await?;
+        let (mut head, mut body) = self.exchange(request(call, self.api, &address)?).await?;
+        if let (
+            Verb::Patch(patch),
+            Target::Claim(_),
+            DraApi::V1,
+            StatusCode::UNPROCESSABLE_ENTITY,
+        ) = (&call.verb, &call.target, self.api, head.status)
+        {
+            (head, body) = self.update_metadata(&address, patch).await?;
+        }
         if head.status.is_success() {
             let is_deletion = matches!(call.verb, Verb::Delete(_));
             return Ok(if is_deletion { Reply::Done } else { (address.read)(&body)? });
@@ -102,6 +112,35 @@ impl<'a> Executor<'a> {
                 )
             }
         })
+    }
+
+    async fn exchange(&self, request: Request<Vec<u8>>) -> anyhow::Result<(Parts, Bytes)> {
+        let (head, body) = self.client.send(request.map(Into::into)).await?.into_parts();
+        Ok((head, body.collect_bytes().await?))
+    }
+
+    /// A patch reformats a claim's opaque parameters, which then count as a change to its spec.
+    async fn update_metadata(
+        &self,
+        address: &Address,
+        patch: &Value,
+    ) -> anyhow::Result<(Parts, Bytes)> {
+        let path = format!("{}/{}", address.collection, address.name);
+        let read = Request::get(&path).header(ACCEPT, protobuf::MEDIA_TYPE).body(Vec::new())?;
+        let (mut head, stored) = self.exchange(read).await?;
+        anyhow::ensure!(head.status.is_success(), "the claim cannot be read: {}", head.status);
+        let changed = match protobuf::with_metadata(
+            &stored,
+            serde_json::from_value(patch["metadata"].clone())?,
+        ) {
+            Err(RewriteError::Changed) => {
+                head.status = StatusCode::CONFLICT;
+                return Ok((head, Bytes::new()));
+            }
+            changed => changed?,
+        };
+        let update = Request::put(format!("{path}?fieldManager={COMPONENT}"));
+        self.exchange(update.header(CONTENT_TYPE, protobuf::MEDIA_TYPE).body(changed)?).await
     }
 
     fn failed(&self, complaint: String, retry_after: Option<Duration>) -> Reply {

@@ -8,9 +8,9 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use gpu_dra_crds::{DraApi, describe_error};
 use gpu_dra_daemon::Readiness;
-use gpu_dra_engine::Settings;
+use gpu_dra_engine::{Mode, Settings};
 use gpu_dra_kube::Allocator;
-use gpu_dra_kube::watch::{Complaints, served_api, watch_all};
+use gpu_dra_kube::watch::{Complaints, chosen_mode, served_api, watch_all};
 use kube::Client;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -34,7 +34,7 @@ pub struct Controller {
 impl Controller {
     /// Never ends. Trouble with the cluster is logged and waited out.
     pub async fn run(&self, election: Option<&Election>) {
-        self.wait_for_api().await;
+        self.wait_for(async || served_api(&self.client).await).await;
         let Some(election) = election else { return self.lead(&Term::endless()).await };
         loop {
             // A standby is ready, or a rolling update would wait for it for ever.
@@ -49,11 +49,11 @@ impl Controller {
         }
     }
 
-    async fn wait_for_api(&self) -> DraApi {
+    async fn wait_for<T>(&self, find: impl AsyncFn() -> anyhow::Result<T>) -> T {
         let mut complaints = Complaints::default();
         loop {
-            let complaint = match served_api(&self.client).await {
-                Ok(api) => return api,
+            let complaint = match find().await {
+                Ok(found) => return found,
                 Err(error) => describe_error(&*error),
             };
             self.readiness.set(Some(complaint.clone()));
@@ -64,22 +64,25 @@ impl Controller {
 
     /// Never ends.
     async fn lead(&self, term: &Term) {
+        let find = async || {
+            let api = served_api(&self.client).await?;
+            Ok((api, chosen_mode(&self.client, api).await?))
+        };
         loop {
-            let api = self.wait_for_api().await;
-            tracing::info!(?api, "using the DRA API that the cluster serves");
-            self.drive(api, term).await;
-            tracing::warn!(?api, "the cluster no longer serves this DRA API");
+            let (api, mode) = self.wait_for(find).await;
+            tracing::info!(?api, %mode, "using the DRA API that the cluster serves");
+            self.drive(api, mode, term).await;
             self.metrics.step_down();
         }
     }
 
-    /// Ends when the cluster no longer serves `api`.
-    async fn drive(&self, api: DraApi, term: &Term) {
+    /// Ends when the cluster no longer serves `api`, or its classes choose the other mode.
+    async fn drive(&self, api: DraApi, mode: Mode, term: &Term) {
         let Self { client, flags, readiness, metrics } = self;
         readiness.set(Some("filling the caches; if this lasts, the log says why".into()));
         let (start, started) = (Instant::now(), jiff::Timestamp::now());
-        let mut allocator = Allocator::new(api, Settings { started, ..flags.settings() });
-        let mut changes = watch_all(client, api, Some(&flags.namespace));
+        let mut allocator = Allocator::new(api, Settings { mode, started, ..flags.settings() });
+        let mut changes = watch_all(client, api, mode, Some(&flags.namespace));
         let executor = Executor::new(client, api, &flags.namespace, term);
         let mut replies = FuturesUnordered::new();
         let mut discovery = pin!(Fuse::terminated());
@@ -101,7 +104,7 @@ impl Controller {
                     metrics.show(&allocator.engine().stats());
                 }
                 served = &mut discovery => if matches!(served, Ok(Ok(served)) if served != Some(api)) {
-                    return;
+                    return tracing::warn!(?api, "the cluster no longer serves this DRA API");
                 }
             }
             let more = std::iter::from_fn(|| changes.next().now_or_never()?).take(BATCH);
@@ -114,6 +117,11 @@ impl Controller {
                     ),
                     Err(_) => {}
                 }
+            }
+            if allocator.is_superseded() {
+                return tracing::info!(
+                    "the DeviceClasses have chosen the other mode; starting anew"
+                );
             }
             while let Some(Some(reply)) = replies.next().now_or_never() {
                 complete(&mut allocator, reply);

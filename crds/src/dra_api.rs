@@ -7,7 +7,7 @@ use kube::Client;
 pub enum DraApi {
     /// Kubernetes 1.27 to 1.30, where the controller allocates.
     Classic,
-    /// Kubernetes 1.34 and later, where the scheduler allocates.
+    /// Kubernetes 1.34 and later, where the controller or the scheduler allocates.
     V1,
 }
 

@@ -27,6 +27,12 @@ pub const REMINDERS_ANNOTATION: &str = "gpu.resource.nvidia.com/reminders";
 /// On a NodeAllocationState: the devices that are set aside for pods that wait.
 pub const RESERVED_ANNOTATION: &str = "gpu.resource.nvidia.com/reserved";
 
+/// On a NodeAllocationState, with resource.k8s.io/v1: its ledger lists every claim of the node.
+pub const COMPLETE_ANNOTATION: &str = "gpu.resource.nvidia.com/ledger-is-complete";
+
+/// The condition that a node has for as long as the scheduler may allocate its devices.
+pub const SLICES_PUBLISHED: &str = "SlicesPublished";
+
 /// The Lease that the controller's replicas compete for.
 pub const LEASE: &str = "gpu-dra-controller";
 

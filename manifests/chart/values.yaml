@@ -5,6 +5,9 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# Who allocates on Kubernetes 1.34 and later: controller or scheduler. Empty means whichever the
+# cluster has, and the controller on a new one. `helm template` cannot see the cluster, so set it there.
+allocator: ""
 # Where the NVIDIA driver is on the nodes: /run/nvidia/driver if the GPU Operator installs it.
 nvidiaDriverRoot: /
 # The nodes' nvidia-cdi-hook or nvidia-ctk. Empty means to look under nvidiaDriverRoot, and else to

@@ -197,7 +197,7 @@ spec:
                     named:
                       description: "With resource.k8s.io/v1: one entry for each whole GPU, then one for each slice."
                       items:
-                        description: A device as the scheduler allocated it.
+                        description: A device as a claim of resource.k8s.io/v1 names it.
                         properties:
                           config:
                             description: >-
@@ -207,7 +207,7 @@ spec:
                             minimum: 0
                             type: integer
                           name:
-                            description: Its name in the node's ResourceSlices.
+                            description: Its name in the claim's allocation.
                             type: string
                           request:
                             description: The request of the claim that it serves.
@@ -321,6 +321,27 @@ spec:
                         The slice gets no compute instance of its own, so that other claims can have
                         theirs in it.
                       type: boolean
+                    watched:
+                      description: "With resource.k8s.io/v1: the GPUs that the claim has admin access to. That takes nothing."
+                      items:
+                        description: A device that a claim has admin access to.
+                        properties:
+                          isEveryGpu:
+                            description: >-
+                              The request stands for all GPUs of the node. Otherwise it gives this GPU, or
+                              this slice's.
+                            type: boolean
+                          name:
+                            description: Its name in the claim's allocation.
+                            type: string
+                          request:
+                            description: The request of the claim that it serves.
+                            type: string
+                        required:
+                        - name
+                        - request
+                        type: object
+                      type: array
                   required:
                   - claimInfo
                   type: object

@@ -23,7 +23,7 @@ rules:
   # No update, patch or delete: an agent cannot change a ledger.
   - apiGroups: [nas.gpu.resource.nvidia.com]
     resources: [nodeallocationstates]
-    verbs: [list, watch, create]
+    verbs: [get, list, watch, create]
   - apiGroups: [nas.gpu.resource.nvidia.com]
     resources: [nodeallocationstates/status]
     verbs: [update]

@@ -32,7 +32,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpu_dra_crds::{AllocatedClaim, ClaimInfo};
-use gpu_dra_model::refusal;
+use gpu_dra_model::{Mode, refusal};
 
 use crate::{Checkpoint, Config, Decision, Event, NodeSettings, Now, Step, StepError, Stored};
 
@@ -57,6 +57,7 @@ pub struct Agent {
     specs: specs::Specs,
     containers: release::Containers,
     report: report::Report,
+    mode: Mode,
     claims: v1::Claims,
     pool: v1::Pool,
     /// Counts up, to tell which of two things began first where the clock cannot.
@@ -84,6 +85,7 @@ impl Agent {
             specs: Default::default(),
             containers: Default::default(),
             report,
+            mode: Mode::Scheduler,
             claims: Default::default(),
             pool: Default::default(),
             tickets: 0,
@@ -95,6 +97,7 @@ impl Agent {
         self.report.touch(now);
         match event {
             Event::NodeState(state) => self.see_node_state(state.map(|state| *state), now),
+            Event::Mode(mode) => self.mode = mode,
             Event::Claims(granted) => self.claims.see(granted),
             Event::Slices(slices) => self.pool.see(slices),
             Event::WatchFailed(error) => self.pool.watch_failed(error),

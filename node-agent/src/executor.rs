@@ -18,6 +18,7 @@ use std::time::Duration;
 
 use gpu_dra_agent::{Agent, Checkpoint, Device, Event, Now, Step, StepError, StepResult};
 use gpu_dra_crds::{DraApi, NodeAllocationStateStatus};
+use gpu_dra_model::Mode;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{error, info, warn};
@@ -106,26 +107,37 @@ pub async fn run(options: &Options, node: &str) -> anyhow::Result<()> {
     if is_paused {
         info!("the Node is paused; letting go of the NVIDIA driver");
     } else {
-        info!("the cluster serves another DRA API now; starting anew");
+        info!("the cluster has another DRA API or mode now; starting anew");
     }
     Err(restart::start_anew(is_paused))
 }
 
-/// Returns when the DRA API is the wrong one. Nothing is read through it before it is confirmed,
+/// Returns when the DRA API or the mode is the wrong one. Nothing is read before they are confirmed,
 /// since behind the other one the ledger means something else.
 async fn follow_allocations(api: api::Api, events: Events, is_confirmed: bool) {
     if !is_confirmed && !api.confirm_dra_api().await {
         return;
     }
-    if api.dra_api == Some(DraApi::V1) {
-        let (first, claims_listed) = oneshot::channel();
-        tokio::spawn(api.clone().watch_claims(events.clone(), first));
-        tokio::spawn(api.clone().watch_slices(events.clone()));
-        // After a lost checkpoint, the first status is held against the claims.
-        let _ = claims_listed.await;
+    let follow = async {
+        if api.dra_api == Some(DraApi::V1) {
+            let mode = *api.mode.wait().await;
+            info!(%mode, "found out who allocates");
+            let _ = events.send(Event::Mode(mode));
+            tokio::spawn(api.clone().watch_slices(events.clone()));
+            if mode == Mode::Scheduler {
+                let (first, claims_listed) = oneshot::channel();
+                tokio::spawn(api.clone().watch_claims(events.clone(), first));
+                // After a lost checkpoint, the first status is held against the claims.
+                let _ = claims_listed.await;
+            }
+        }
+        tokio::spawn(api.clone().watch_node_state(events));
+        api.until_dra_api_changes().await;
+    };
+    tokio::select! {
+        () = follow => {}
+        () = api.until_mode_changes(), if api.dra_api == Some(DraApi::V1) => {}
     }
-    tokio::spawn(api.clone().watch_node_state(events));
-    api.until_dra_api_changes().await;
 }
 
 async fn become_the_only_agent(store: &Store, metrics: &Metrics) -> anyhow::Result<std::fs::File> {

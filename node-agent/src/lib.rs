@@ -16,6 +16,7 @@ mod agent;
 mod checkpoint;
 mod claim_error;
 mod classic;
+mod ledger;
 mod names;
 mod protocol;
 mod reason;

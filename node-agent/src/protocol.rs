@@ -7,6 +7,7 @@ use gpu_dra_crds::{
     Allocation, ClaimInfo, DraApi, Failure, Handle, NodeAllocationState, NodeAllocationStateStatus,
     Placement,
 };
+use gpu_dra_model::Mode;
 use gpu_dra_nvml::{
     self as nvml, ComputeInstance, EventKind, GpuInfo, GpuInstance, Health, Process, Profile,
 };
@@ -189,6 +190,8 @@ pub enum GpuResult {
 pub enum Event {
     /// What the watch shows of this node's NodeAllocationState; `None` if there is none.
     NodeState(Option<Box<NodeAllocationState>>),
+    /// Who allocates with `resource.k8s.io/v1`. It comes before the other watches begin.
+    Mode(Mode),
     /// The `resource.k8s.io/v1` claims that have devices of this node, by uid.
     Claims(BTreeMap<String, Granted>),
     /// What the watch shows of this node's ResourceSlices.

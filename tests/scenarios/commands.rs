@@ -17,6 +17,7 @@ pub fn scenarios() -> Vec<Scenario> {
         without_root_the_demo_makes_the_instances_and_says_what_it_leaves_out,
         the_demo_runs_claims_and_plain_requests_on_kubernetes_1_34,
         pods_keep_their_devices_through_a_short_soak,
+        pods_keep_their_devices_through_a_short_soak_in_controller_mode,
     ]
 }
 
@@ -147,6 +148,7 @@ async fn without_root_the_demo_makes_the_instances_and_says_what_it_leaves_out(
         command = Command::new("unshare");
         command.args(become_user).arg(program);
     }
+    command.args(["--kubernetes", "1.30"]);
     let log = succeed(&start(world, command)?).await?;
     assert!(log.contains("Running without kubelets, since kubelets need root"), "{log}");
     assert_shows_every_container(&log);
@@ -156,7 +158,7 @@ async fn without_root_the_demo_makes_the_instances_and_says_what_it_leaves_out(
 async fn the_demo_runs_claims_and_plain_requests_on_kubernetes_1_34(world: &World) -> Result<()> {
     require_kubelets()?;
     let mut command = Command::new(world.site().program("demo")?);
-    command.args(["--kubernetes", "1.34"]);
+    command.args(["--scheduler-mode"]);
     let log = succeed(&start(world, command)?).await?;
     assert!(log.contains("Starting Kubernetes 1.34 with two nodes"), "{log}");
     assert_shows_every_container(&log);
@@ -167,9 +169,19 @@ async fn the_demo_runs_claims_and_plain_requests_on_kubernetes_1_34(world: &Worl
 }
 
 async fn pods_keep_their_devices_through_a_short_soak(world: &World) -> Result<()> {
+    short_soak(world, &[]).await
+}
+
+async fn pods_keep_their_devices_through_a_short_soak_in_controller_mode(
+    world: &World,
+) -> Result<()> {
+    short_soak(world, &["--v1"]).await
+}
+
+async fn short_soak(world: &World, flags: &[&str]) -> Result<()> {
     require_kubelets()?;
     let mut command = Command::new(world.site().program("soak")?);
-    command.args(["--schedules=0", "--lifetimes=30", "--at-once=8", "--seed=1"]);
+    command.args(["--schedules=0", "--lifetimes=30", "--at-once=8", "--seed=1"]).args(flags);
     let log = succeed(&start(world, command)?).await?;
     assert!(log.contains("30 pod lifetimes"), "{log}");
     for victim in ["controller", "agents", "kubelets"] {

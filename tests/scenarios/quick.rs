@@ -1,6 +1,6 @@
 //! The scenarios that `cargo xtask test` runs without `--all`.
 //!
-//! They touch every topic and need only four clusters, since starting one costs as much as
+//! They touch every topic and need only six clusters, since starting one costs as much as
 //! several scenarios.
 
 pub const NAMES: &[&str] = &[
@@ -9,7 +9,9 @@ pub const NAMES: &[&str] = &[
     "examples::slices_are_cut_by_profile_and_by_size_from_one_gpu@1.30",
     "monitoring::probes_logs_alerts_and_every_dashboard_query_work_on_real_daemons@1.30",
     "sharing::f15_f17_each_setting_is_made_or_refused_and_each_release_undoes_its_own@1.30",
-    // With the kubelets of 1.34.
+    // With the kubelets of 1.34, in controller mode.
+    "v1::allocation::the_examples_run_and_the_agent_reads_no_claim@1.34-controller",
+    // With the kubelets of 1.34, in scheduler mode.
     "v1::manifests::plain_requests_run_on_slices_cut_on_demand@1.34",
     "v1::plugin::doctor_finds_what_is_missing_and_then_passes@1.34",
     "v1::recovery::f11_slices_come_back_after_a_kubelet_restart_and_pods_after_a_reboot@1.34",
@@ -61,7 +63,17 @@ pub const NAMES: &[&str] = &[
     "trust::layouts_give_an_agent_one_config_map_and_one_label@1.30",
     "trust::the_controller_cannot_report_for_an_agent_or_touch_pods@1.30",
     "v1::controller::the_controller_stops_and_resumes_with_its_api@1.30",
-    // On the control plane of 1.34.
+    "verdicts::f34_a_closed_node_is_named_and_not_counted@1.30",
+    "verdicts::f38_every_pod_that_does_not_run_is_listed@1.30",
+    // On the control plane of 1.34, in controller mode.
+    "v1::allocation::a_claim_is_served_whatever_the_form_of_its_json@1.34-controller",
+    "v1::allocation::a_pod_is_bound_with_three_requests_and_no_resource_slice@1.34-controller",
+    "v1::allocation::an_admins_own_class_is_served@1.34-controller",
+    "v1::allocation::neither_daemon_may_do_more_with_claims_than_it_needs@1.34-controller",
+    "v1::traps::affinity_anti_affinity_and_spread_find_their_nodes@1.34-controller",
+    "v1::traps::the_scheduler_preempts_for_cpu_where_the_devices_are@1.34-controller",
+    "verdicts::f38_every_pod_that_does_not_run_is_listed@1.34-controller",
+    // On the control plane of 1.34, in scheduler mode.
     "harness::the_scheduler_allocates_from_a_slice_and_serves_a_plain_request@1.34",
     "layouts::f42_what_a_layout_has_left_is_known_and_one_command_frees_it@1.34",
     "layouts::on_v1_a_layout_waits_for_the_pod_in_its_way_and_is_then_published@1.34",

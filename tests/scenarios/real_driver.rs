@@ -90,7 +90,11 @@ fn install_packages(node: &Agent, roots: &[&Path]) -> Result<()> {
 async fn install_chart(world: &World) -> Result<(World, std::path::PathBuf)> {
     let (release, system) = (bare_cluster_with_release(world).await?, world.in_namespace(SYSTEM));
     kubectl(world, "label nodes n1 n2 nvidia.com/dra.kubelet-plugin=true", None).await?;
-    let install = format!("install --create-namespace {} gpu-dra", driver_values(Layout::Debian));
+    let install = format!(
+        "install --create-namespace {} {} gpu-dra",
+        driver_values(Layout::Debian),
+        mode_value(world)
+    );
     helm(&system, &install, Some(&release.chart)).await?;
     Ok((system, release.chart))
 }
@@ -331,4 +335,9 @@ async fn f31_containers_of_two_users_share_one_multi_user_daemon(world: &World) 
     }
     assert!(agent.machine().mps_processes()?.iter().map(|it| it.is_multi_user).eq([true]));
     world.leave_nothing().await
+}
+
+/// The chart's value for the mode that the cluster was started in.
+pub fn mode_value(world: &World) -> &'static str {
+    if world.site().scheduler_allocates() { dist::SCHEDULER_MODE } else { "--set=allocator=" }
 }

@@ -103,5 +103,9 @@ async fn f43_each_program_names_the_right_that_it_lacks_in_one_line(world: &Worl
     let controller = world.start_controller(&[&visitor]).await?;
     logged_line(&controller, r#"cannot get resource "leases""#).await?;
     controller.start(&[&visitor, "--leader-elect=false"]).await?;
-    logged_line(&controller, r#"cannot watch resource "nodeallocationstates""#).await
+    let first = match world.is_v1() {
+        true => r#"cannot list resource "deviceclasses""#,
+        false => r#"cannot watch resource "nodeallocationstates""#,
+    };
+    logged_line(&controller, first).await
 }

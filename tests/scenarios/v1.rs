@@ -1,15 +1,18 @@
 //! The driver on `resource.k8s.io/v1`.
 
 mod admin;
+mod allocation;
 mod controller;
 mod convert;
 mod health;
 mod install;
 pub mod manifests;
+mod modes;
 mod plugin;
 mod pools;
 mod recovery;
 mod slices;
+mod traps;
 mod trust;
 
 use gpu_dra_e2e::Scenario;
@@ -20,6 +23,9 @@ pub fn scenarios() -> Vec<Scenario> {
         all.extend(scenarios.into_iter().map(|scenario| scenario.under(name)));
     };
     topic("admin", admin::scenarios());
+    topic("allocation", allocation::scenarios());
+    topic("modes", modes::scenarios());
+    topic("traps", traps::scenarios());
     topic("controller", controller::scenarios());
     topic("convert", convert::scenarios());
     topic("recovery", recovery::scenarios());

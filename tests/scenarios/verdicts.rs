@@ -4,7 +4,7 @@ mod random;
 mod scheduler_mode;
 pub mod views;
 
-use gpu_dra_crds::names::{MIG_MODE_LABEL, ON_DEMAND};
+use gpu_dra_crds::names::{MIG_MODE_LABEL, ON_DEMAND, RESERVED_ANNOTATION};
 use gpu_dra_e2e::manifests::{self, items, name};
 use gpu_dra_e2e::{build, prelude::*};
 
@@ -12,8 +12,8 @@ use crate::allocation::a100s;
 use views::{Views, ask, fit};
 
 pub fn scenarios() -> Vec<Scenario> {
-    let mut all = scenarios![ControlPlane130: f37_room_that_is_set_aside_is_free_in_no_view];
-    for stage in [Stage::ControlPlane130, Stage::V1ControlPlane] {
+    let mut all = scenarios![ControlPlane130: f37_room_that_is_set_aside_is_free_in_no_view; StockControlPlane: f37_room_that_is_set_aside_is_free_in_no_view];
+    for stage in [Stage::ControlPlane130, Stage::V1ControlPlane, Stage::StockControlPlane] {
         all.extend([
             Scenario::new("f34_a_closed_node_is_named_and_not_counted", stage, f34),
             Scenario::new(
@@ -37,7 +37,7 @@ fn input(file: &str) -> Result<String> {
     Ok(manifests::field_input(file).context("the test data is gone")?.display().to_string())
 }
 
-async fn bound_pods(world: &World, count: usize) -> Result<()> {
+pub async fn bound_pods(world: &World, count: usize) -> Result<()> {
     let are_bound = async || {
         let pods = world.list(kind::POD).await?;
         let bound = pods.iter().filter(|it| it["spec"]["nodeName"].is_string()).count();
@@ -180,7 +180,7 @@ async fn f38(world: &World) -> Result<()> {
         world.create(pod).await?;
     }
     world.event("plain", "FailedScheduling").await?;
-    if world.is_v1() {
+    if world.site().scheduler_allocates() {
         expected.push(("plain", "NotScheduled", "its DeviceClass came after the pod"));
         if let Some(file) = manifests::field_input("bad-config.yaml") {
             world.apply_all(manifests::read(file)?).await?;
@@ -217,11 +217,8 @@ async fn f37_room_that_is_set_aside_is_free_in_no_view(world: &World) -> Result<
 
     world.delete_pod("large").await?;
     bound_pods(world, 7).await?;
-    let state = world.in_driver_namespace();
-    state
-        .wait_for(kind::NODE_STATE, "a", |it| it["metadata"]["annotations"].is_null())
-        .await
-        .map(drop)
+    let is_lifted = |it: &Value| it["metadata"]["annotations"][RESERVED_ANNOTATION].is_null();
+    world.in_driver_namespace().wait_for(kind::NODE_STATE, "a", is_lifted).await.map(drop)
 }
 
 async fn f44(world: &World) -> Result<()> {

@@ -26,7 +26,7 @@ pub use inventory::{made_up_slices, made_up_status};
 pub use proxy::{Fault, Injected, Proxy, Rule, Seen};
 pub use runner::run;
 pub use scenario::{Scenario, Stage};
-pub use site::Site;
+pub use site::{CONTROLLER_MODE, SCHEDULER_MODE, Site};
 pub use world::{Device, Event, Published, World};
 
 /// What nearly every scenario uses.

@@ -54,8 +54,8 @@ impl Build {
     /// The CRDs, roles, policies and classes that it installs on this version.
     pub fn manifests(&self, version: Version) -> Result<Vec<Value>> {
         match self {
-            Self::Present => site::installed(repository(), version),
-            Self::Released(dir) => site::installed(&dir.join("source"), version),
+            Self::Present => site::installed(repository(), version, true),
+            Self::Released(dir) => site::installed(&dir.join("source"), version, true),
         }
     }
 

@@ -93,7 +93,13 @@ fn select(topics: &[(&str, Vec<Scenario>)], quick: &[&str], options: &Options) -
         topics.iter().flat_map(|(topic, all)| all.iter().map(move |scenario| (topic, scenario)))
     {
         for shape in scenario.stage.shapes() {
-            let name = format!("{topic}::{}@{}", scenario.name, shape.version);
+            let is_stock = shape == Shape::stock(shape.kubelets);
+            let name = format!(
+                "{topic}::{}@{}{}",
+                scenario.name,
+                shape.version,
+                if is_stock { "-controller" } else { "" }
+            );
             let matches =
                 |patterns: &[String]| patterns.iter().any(|pattern| name.contains(pattern));
             let is_quick = unmet.remove(name.as_str());

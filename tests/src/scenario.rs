@@ -17,12 +17,16 @@ pub enum Stage {
     ControlPlane130,
     /// Kubernetes 1.30 with the nodes `n1` and `n2`, each with a kubelet.
     Kubelets,
-    /// The control plane of Kubernetes 1.34, with partitionable devices, extended resources and
-    /// device taints.
+    /// The control plane of Kubernetes 1.34 as it comes, in controller mode.
+    StockControlPlane,
+    /// The same with the nodes `n1` and `n2`, each with a kubelet.
+    StockKubelets,
+    /// The control plane of Kubernetes 1.34 in scheduler mode, with partitionable devices, extended
+    /// resources and device taints.
     V1ControlPlane,
     /// The same with the nodes `n1` and `n2`, each with a kubelet.
     V1Kubelets,
-    /// The control plane of Kubernetes 1.34 as it comes, which is without those features.
+    /// The control plane of Kubernetes 1.34 in scheduler mode, without those features.
     V1DefaultGates,
     /// The control plane of Kubernetes 1.34 with those features and consumable capacity.
     V1Capacity,
@@ -36,15 +40,34 @@ pub(crate) struct Shape {
     pub kubelets: u8,
     pub version: Version,
     pub gates: Gates,
+    /// Whether a cluster that serves `resource.k8s.io/v1` is in scheduler mode.
+    pub scheduler_allocates: bool,
+}
+
+impl Shape {
+    pub fn stock(kubelets: u8) -> Self {
+        Self { kubelets, version: Version::V1_34, gates: Gates::Stock, scheduler_allocates: false }
+    }
+
+    pub fn with_features(kubelets: u8, version: Version) -> Self {
+        Self {
+            kubelets,
+            version,
+            gates: Gates::Optional,
+            scheduler_allocates: version.has_v1_dra(),
+        }
+    }
 }
 
 impl Stage {
     pub(crate) fn shapes(self) -> Vec<Shape> {
-        let shape = |kubelets, version| Shape { kubelets, version, gates: Gates::Optional };
+        let shape = Shape::with_features;
         match self {
             Self::ControlPlane => vec![shape(0, Version::V1_30), shape(0, Version::V1_29)],
             Self::ControlPlane130 => vec![shape(0, Version::V1_30)],
             Self::Kubelets => vec![shape(2, Version::V1_30)],
+            Self::StockControlPlane => vec![Shape::stock(0)],
+            Self::StockKubelets => vec![Shape::stock(2)],
             Self::V1ControlPlane => vec![shape(0, Version::V1_34)],
             Self::V1Kubelets => vec![shape(2, Version::V1_34)],
             Self::V1DefaultGates => vec![Shape { gates: Gates::Stock, ..shape(0, Version::V1_34) }],

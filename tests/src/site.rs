@@ -28,6 +28,9 @@ const SETTINGS: [Kind; 7] = [
     kind::NODE,
 ];
 
+pub const SCHEDULER_MODE: &str = "manifests/scheduler-mode";
+pub const CONTROLLER_MODE: &str = "manifests/device-classes.yaml";
+
 /// What differs between the APIs that a cluster may serve.
 #[derive(Default)]
 pub(crate) struct Api {
@@ -39,7 +42,7 @@ pub(crate) struct Api {
 }
 
 impl Api {
-    fn of(version: Version) -> Self {
+    fn of(version: Version, scheduler_allocates: bool) -> Self {
         if version.has_classic_dra() {
             Self {
                 claim: Some(kind::CLAIM),
@@ -51,7 +54,7 @@ impl Api {
             Self {
                 claim: Some(kind::V1_CLAIM),
                 kinds: &[kind::SLICE, kind::V1_TEMPLATE, kind::DEVICE_CLASS],
-                classes: Some("manifests/device-classes.yaml"),
+                classes: Some(if scheduler_allocates { SCHEDULER_MODE } else { CONTROLLER_MODE }),
                 permissions: &["manifests/rbac/v1", "manifests/admission/v1"],
             }
         } else {
@@ -72,8 +75,13 @@ pub(crate) fn program(name: &str) -> Result<PathBuf> {
 }
 
 /// The plain manifests of the source in `root` that are installed on this version.
-pub(crate) fn installed(root: &Path, version: Version) -> Result<Vec<Value>> {
-    let api = Api::of(version);
+pub(crate) fn installed(
+    root: &Path,
+    version: Version,
+    scheduler_allocates: bool,
+) -> Result<Vec<Value>> {
+    // The release has one mode, and its classes lie where those of controller mode do now.
+    let api = Api::of(version, scheduler_allocates && root.join(SCHEDULER_MODE).is_dir());
     let mut paths = vec!["manifests/crds", "manifests/rbac"];
     paths.extend(version.has_node_bound_tokens().then_some("manifests/admission"));
     paths.extend(api.permissions.iter().chain(&api.classes));
@@ -86,32 +94,47 @@ pub(crate) fn installed(root: &Path, version: Version) -> Result<Vec<Value>> {
 
 pub struct Site {
     pub cluster: Cluster,
-    gates: Gates,
+    shape: Shape,
 }
 
 impl Site {
     /// Starts a cluster that will run the gpu-dra programs built beside this one.
     pub async fn start(version: Version, kubelets: u8) -> Result<Self> {
-        Self::start_shaped(Shape { version, kubelets, gates: Gates::Optional }).await
+        Self::start_shaped(Shape::with_features(kubelets, version)).await
+    }
+
+    /// The same on Kubernetes 1.34 with no feature gate, in controller mode.
+    pub async fn start_stock(kubelets: u8) -> Result<Self> {
+        Self::start_shaped(Shape::stock(kubelets)).await
+    }
+
+    /// As it was started.
+    pub fn scheduler_allocates(&self) -> bool {
+        self.shape.scheduler_allocates
     }
 
     pub(crate) async fn start_shaped(shape: Shape) -> Result<Self> {
-        let Shape { version, kubelets, gates } = shape;
-        let spec = Spec { version, kubelets, gates, manifests: installed(repository(), version)? };
-        Ok(Self { cluster: Cluster::start(spec).await?, gates })
+        let Shape { version, kubelets, gates, scheduler_allocates } = shape;
+        let spec = Spec {
+            version,
+            kubelets,
+            gates,
+            manifests: installed(repository(), version, scheduler_allocates)?,
+        };
+        Ok(Self { cluster: Cluster::start(spec).await?, shape })
     }
 
     /// The objects that the cluster was started with.
     pub fn installed(&self) -> Result<Vec<Value>> {
-        installed(repository(), self.cluster.version())
+        installed(repository(), self.cluster.version(), self.scheduler_allocates())
     }
 
     pub(crate) fn has_v1_features(&self) -> bool {
-        self.cluster.version().has_v1_dra() && self.gates != Gates::Stock
+        self.cluster.version().has_v1_dra() && self.shape.gates != Gates::Stock
     }
 
     pub(crate) fn api(&self) -> Api {
-        Api::of(self.cluster.version())
+        Api::of(self.cluster.version(), self.scheduler_allocates())
     }
 
     /// Pods, what makes them, and claims.

@@ -7,8 +7,8 @@ use anyhow::{Result, bail, ensure};
 use gpu_dra_crds::classic::ResourceClass;
 use gpu_dra_crds::names as classic;
 use gpu_dra_planner::{Selector, SliceSize, Want, canonical_profile};
-use gpu_dra_v1::Config;
 use gpu_dra_v1::names::{DRIVER, GPU_CLASS, MIG_CLASS};
+use gpu_dra_v1::{Config, ParametersReference};
 use serde_json::{Map, Value, json};
 
 use super::Gap;
@@ -24,6 +24,8 @@ const MAX_SELECTORS: usize = 32;
 const MAX_EXPRESSION: usize = 10 << 10;
 
 pub const ALWAYS_SHARABLE: &str = "sharable: false has no equivalent, and all pods that name one claim share it; give each its own from a template";
+const NOT_IMMEDIATE: &str =
+    "allocationMode Immediate has no equivalent, so nothing is held until a pod is scheduled";
 pub const SUITABLE_NODES: &str =
     "suitableNodes has no equivalent; give its pods that node affinity";
 /// Kubernetes keeps an allocated claim with this one.
@@ -48,6 +50,12 @@ pub fn single(
 ) -> Result<Value> {
     let wish = library.wish(source)?;
     let mut devices = Devices::new(library, gaps);
+    let finish =
+        |spec| claim(source, metadata(&old["metadata"]), metadata(&old["spec"]["metadata"]), spec);
+    if let Some((kind, key)) = library.parameters_of(source).filter(|_| library.keeps_parameters) {
+        devices.refer(&wish, ParametersReference::to(kind.parse()?, &key.name));
+        return Ok(finish(devices.into_spec(false)));
+    }
     if wish.ask.part.is_some() {
         bail!("v1 has no compute instances; ask for a smaller slice, or share one through MPS");
     }
@@ -71,8 +79,7 @@ pub fn single(
     }
     let request = if matches!(wish.ask.want, Want::Gpus { .. }) { "gpu" } else { "mig" };
     devices.request(request, &wish, None);
-    let spec = devices.into_spec(false);
-    Ok(claim(source, metadata(&old["metadata"]), metadata(&old["spec"]["metadata"]), spec))
+    Ok(finish(devices.into_spec(false)))
 }
 
 /// The claim or template that takes the place of a parent and its slices.
@@ -200,7 +207,7 @@ impl<'a> Devices<'a> {
 
     fn note_gaps_of(&mut self, Wish { ask, class, is_immediate, .. }: &Wish) {
         if *is_immediate {
-            self.weaker("allocationMode Immediate has no equivalent, so nothing is held until a pod is scheduled");
+            self.weaker(NOT_IMMEDIATE);
         }
         if ask.uninitialized {
             self.weaker("uninitialized has no equivalent, so the slice gets one compute instance that fills it");
@@ -211,6 +218,26 @@ impl<'a> Devices<'a> {
                  another -f"
             ));
         }
+    }
+
+    fn refer(&mut self, wish: &Wish, reference: Value) {
+        if wish.is_immediate {
+            self.weaker(NOT_IMMEDIATE);
+        }
+        let (name, class, count) = match wish.ask.want {
+            Want::Gpus { count, .. } => ("gpu", GPU_CLASS, count),
+            Want::Slice { .. } => ("mig", MIG_CLASS, 1),
+        };
+        if wish.class != classic::CLASS {
+            self.weaker(&format!(
+                "a claim that names parameters uses DeviceClass {class}, not {:?}",
+                wish.class
+            ));
+        }
+        let exactly = json!({"deviceClassName": class, "count": (count > 1).then_some(count)});
+        self.requests.push(json!({"name": name, "exactly": exactly}));
+        self.config.push(json!({"opaque": {"driver": DRIVER, "parameters": reference}}));
+        self.count = count as usize;
     }
 
     /// `parent` selects the GPUs that a slice may be cut from, besides its own selector.

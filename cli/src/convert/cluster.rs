@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use gpu_dra_crds::DraApi;
+use gpu_dra_model::Mode;
 use serde_json::Value;
 
 use super::{AS_IT_WAS, Converted, Gap, convert, pods, versions};
@@ -13,19 +14,24 @@ pub fn for_cluster(
     documents: Vec<Document>,
     namespace: &str,
     api: DraApi,
+    mode: Mode,
 ) -> Result<(Vec<Document>, Vec<String>)> {
     if api == DraApi::Classic {
         return documents.iter().try_for_each(check_classic).map(|()| (documents, Vec::new()));
     }
-    if !documents.iter().any(|it| is_older(&it.object)) {
+    let keeps_parameters = mode == Mode::Controller;
+    let is_kept = |object| keeps_parameters && text(object, "/kind").ends_with("ClaimParameters");
+    if !documents.iter().any(|it| is_older(&it.object) && !is_kept(&it.object)) {
         return Ok((documents, Vec::new()));
     }
-    let mut warnings = vec![
-        "these manifests are for an older DRA API, and were tried as `kubectl gpu convert` prints them; apply that"
-            .to_owned(),
-    ];
+    let flag = if keeps_parameters { " --keep-parameters" } else { "" };
+    let mut warnings = vec![format!(
+        "these manifests are for an older DRA API, and were tried as `kubectl gpu convert{flag}` prints them; apply that"
+    )];
     let mut documents_now = Vec::new();
-    for Converted { source, title, object, gaps } in convert(documents, Some(namespace))? {
+    for Converted { source, title, object, gaps } in
+        convert(documents, Some(namespace), keeps_parameters)?
+    {
         for gap in gaps {
             match gap {
                 Gap::Weaker(what) => warnings.push(format!("{title}: {what}")),

@@ -66,6 +66,8 @@ pub struct Library<'a> {
     pub sharable: BTreeMap<&'a str, bool>,
     /// The claims and templates that are there, classic or not.
     pub names: BTreeSet<Source>,
+    /// Whether claims are to name their parameters, rather than take them in.
+    pub keeps_parameters: bool,
 }
 
 impl Input {

@@ -56,9 +56,11 @@ impl Pod {
             }
         }
 
-        if let Some(node) = spec["nodeName"].as_str().filter(|node| !node.is_empty()) {
+        if let Some(node) =
+            spec["nodeName"].as_str().filter(|node| !node.is_empty() && !library.keeps_parameters)
+        {
             gaps.push(Gap::Missing(format!(
-                "nodeName {node:?} bypasses the scheduler, so on v1 nobody allocates the pod's claims; \
+                "nodeName {node:?} bypasses the scheduler, so in scheduler mode nobody allocates the pod's claims; \
                  remove it, or use a nodeSelector on kubernetes.io/hostname"
             )));
         }
@@ -86,7 +88,7 @@ impl Pod {
 
     /// Its profile, and the entry of its slice.
     fn compute_instance(&self, source: &Source, library: &Library) -> Option<(String, &str)> {
-        let ask = library.wish(source).ok()?.ask;
+        let ask = library.wish(source).ok().filter(|_| !library.keeps_parameters)?.ask;
         let (entry, slice) = self.parent(ask.parent_name.as_ref()?)?;
         let slice = library.wish(slice).ok()?.ask;
         (matches!(slice.want, Want::Slice { .. }) && slice.part.is_none())

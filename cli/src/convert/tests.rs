@@ -18,7 +18,7 @@ struct Outcome {
 fn attempt(bytes: impl AsRef<[u8]>) -> Result<Outcome> {
     let documents =
         parse(bytes.as_ref())?.into_iter().map(|object| Document { source: "FILE".into(), object });
-    let converted = convert(documents.collect(), None)?;
+    let converted = convert(documents.collect(), None, false)?;
     let text = yaml(&converted)?;
     Ok(Outcome { objects: parse(text.as_bytes())?, text, answer: answer(&converted) })
 }
@@ -564,7 +564,7 @@ fn f51_thousands_of_workloads_of_one_name_each_get_their_own_claim() {
     objects.extend(std::iter::repeat_n(pod, 2000));
     let documents = objects.into_iter().map(|object| Document { source: "FILE".into(), object });
 
-    let converted = convert(documents.collect(), None).unwrap();
+    let converted = convert(documents.collect(), None, false).unwrap();
 
     let titles: BTreeSet<_> = converted.iter().map(|it| &it.title).collect();
     assert_eq!(titles.iter().filter(|it| it.contains("assistant-board")).count(), 2000);

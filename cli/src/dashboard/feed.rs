@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result, anyhow};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use gpu_dra_kube::Change;
-use gpu_dra_kube::watch::{served_api, watch_all};
+use gpu_dra_kube::watch::{chosen_mode, served_api, watch_all};
 use jiff::Timestamp;
 use kube::Client;
 use tokio::sync::watch::Sender;
@@ -37,7 +37,8 @@ impl Feed {
     pub async fn open(client: &Client) -> Result<Self> {
         probe(client).await?;
         let api = served_api(client).await?;
-        let watches = watch_all(client, api, None).map_ok(Some);
+        let mode = chosen_mode(client, api).await?;
+        let watches = watch_all(client, api, mode, None).map_ok(Some);
         let probes = stream::repeat(client.clone()).then(async |client| {
             sleep(PAUSE).await;
             probe(&client).await.map(|()| None)
@@ -45,7 +46,7 @@ impl Feed {
         let mut feed = Self {
             client: client.clone(),
             changes: stream::select(watches, probes).boxed(),
-            cluster: Cluster::new(api),
+            cluster: Cluster::new(api, mode),
             daemons: Monitor::new(client, Some(api)),
             heard: Timestamp::now(),
         };
@@ -98,6 +99,7 @@ impl Feed {
             };
             if let Some(change) = change {
                 self.cluster.observe(change);
+                ensure!(!self.cluster.is_superseded(), "the cluster is changing who allocates");
                 return Ok(());
             }
             self.heard = Timestamp::now();

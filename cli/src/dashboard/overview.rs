@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gpu_dra_crds::DraApi;
 use gpu_dra_kube::{Advisor, Change, Kind, Object};
-use gpu_dra_model::{Cause, Key, WorkloadId};
+use gpu_dra_model::{Cause, Key, Mode, WorkloadId};
 use gpu_dra_planner::Capacity;
 
 use super::map::Row;
@@ -81,12 +81,16 @@ struct Reported {
 }
 
 impl Cluster {
-    pub fn new(api: DraApi) -> Self {
-        Self { advisor: Advisor::new(api), nodes: BTreeMap::new() }
+    pub fn new(api: DraApi, mode: Mode) -> Self {
+        Self { advisor: Advisor::new(api, mode), nodes: BTreeMap::new() }
     }
 
     pub fn is_listed(&self) -> bool {
         self.advisor.is_synced()
+    }
+
+    pub fn is_superseded(&self) -> bool {
+        self.advisor.is_superseded()
     }
 
     pub fn observe(&mut self, change: Change) {

@@ -1,8 +1,9 @@
-//! The checks of what the scheduler allocates from on `resource.k8s.io/v1`. No I/O.
+//! The checks of the classes and ResourceSlices of `resource.k8s.io/v1`. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpu_dra_crds::NodeAllocationState;
+use gpu_dra_model::Mode;
 use gpu_dra_v1::names::{DRIVER, GPU_CLASS, GPU_RESOURCE, MIG_CLASS, pool_name, resource_name};
 use gpu_dra_v1::{Abilities, Counters, Offer};
 use k8s_openapi::api::resource::v1::ResourceSlice;
@@ -14,7 +15,8 @@ use super::gates::EXTENDED_RESOURCE;
 use super::{Finding, Findings, Verdict, unless_any};
 use crate::output::some_of;
 
-const INSTALL: &str = "run `helm upgrade`, or `kubectl apply -f manifests/device-classes.yaml`";
+const INSTALL: &str = "run `helm upgrade`, or apply device-classes.yaml from manifests or, for scheduler \
+    mode, from manifests/scheduler-mode";
 
 pub fn classes(facts: &Facts) -> Findings<'_> {
     let (classes, mut problems) = (facts.device_classes.as_ref()?, Vec::new());
@@ -27,7 +29,10 @@ pub fn classes(facts: &Facts) -> Findings<'_> {
     let served: BTreeSet<_> =
         classes.iter().filter_map(|it| it.spec.extended_resource_name.clone()).collect();
     // With the gate off, the API server drops that field.
-    if problems.is_empty() && facts.api_server_gate(EXTENDED_RESOURCE) == Some(true) {
+    if problems.is_empty()
+        && facts.mode() == Some(Mode::Scheduler)
+        && facts.api_server_gate(EXTENDED_RESOURCE) == Some(true)
+    {
         let unserved = |names: &str| {
             Verdict::Warning.because(format!("no DeviceClass serves plain requests for {names}"))
         };
@@ -46,6 +51,17 @@ pub fn classes(facts: &Facts) -> Findings<'_> {
     }
     let of_profiles = names.iter().filter(|name| name.ends_with(&format!(".{MIG_CLASS}"))).count();
     unless_any(problems, format!("{GPU_CLASS}, {MIG_CLASS}, and {of_profiles} for MIG profiles"))
+}
+
+/// Where the controller allocates, the scheduler must find nothing to pick.
+pub fn no_slices(facts: &Facts) -> Findings<'_> {
+    let outages = Outages::of(facts);
+    let closed = facts.states.as_ref()?.iter().filter(|it| it.status.is_published()).map(|state| {
+        let node = state.name_any();
+        let message = format!("{node} still offers its GPUs to the scheduler, so the controller gives out none of them");
+        Verdict::Warning.because(message).remedy(outages.await_agent(&node))
+    });
+    unless_any(closed.collect(), "no agent offers its GPUs to the scheduler")
 }
 
 pub fn slices(facts: &Facts) -> Findings<'_> {
@@ -106,7 +122,7 @@ fn against_status(
         let silent = Verdict::Failed
             .because(format!("{node} has no ResourceSlice, so none of its GPUs is allocated"));
         return Some(silent.remedy(
-            "read its agent's log; if it may not write them, run `helm upgrade`, or `kubectl apply -f manifests/rbac/v1`",
+            "read its agent's log; if it may not write them, run `helm upgrade`, or `kubectl apply -f manifests/scheduler-mode`",
         ));
     }
     let listed =

@@ -10,8 +10,9 @@ use gpu_dra_crds::classic::{ResourceClaim, ResourceClass};
 use gpu_dra_crds::names::{DRIVER, LEASE};
 use gpu_dra_crds::{ClaimInfo, DeviceClassParameters, DraApi, NodeAllocationState};
 use gpu_dra_engine::Limitation;
-use gpu_dra_v1::Granted;
-use gpu_dra_v1::names::MIG_CLASS;
+use gpu_dra_model::Mode;
+use gpu_dra_v1::names::{GPU_CLASS, MIG_CLASS};
+use gpu_dra_v1::{Granted, mode_of};
 use k8s_openapi::api::admissionregistration::v1::{
     ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
 };
@@ -130,6 +131,11 @@ impl Facts {
             claims_for_all_slices,
             is_guarded,
         })
+    }
+
+    /// Who allocates on `resource.k8s.io/v1`, if the class that tells could be read.
+    pub fn mode(&self) -> Option<Mode> {
+        self.device_classes.iter().flatten().find(|it| it.name_any() == GPU_CLASS).map(mode_of)
     }
 
     pub fn minor(&self) -> Option<u32> {

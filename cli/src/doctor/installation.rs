@@ -36,6 +36,10 @@ pub fn api(facts: &Facts) -> Findings<'_> {
     }])
 }
 
+pub fn mode(mode: gpu_dra_model::Mode) -> super::Finding {
+    Verdict::Ok.because(format!("the {mode} allocates"))
+}
+
 pub fn definitions(facts: &Facts) -> Findings<'_> {
     const APPLY: &str = "kubectl apply --server-side -f manifests/crds, or helm upgrade";
     let (installed, mut problems) = (facts.definitions.as_ref()?, Vec::new());

@@ -89,7 +89,9 @@ pub fn ledgers(facts: &Facts) -> Findings<'_> {
     let apart =
         |message: String| Verdict::Warning.because(message).remedy(outages.await_controller());
     for state in states {
-        let (node, entries) = (state.name_any(), state.spec.allocated_claims.iter());
+        let entries =
+            state.spec.allocated_claims.iter().filter(|(_, it)| !it.allocation.takes_nothing());
+        let node = state.name_any();
         for (_, entry) in entries.filter(|(uid, _)| allocated.remove(uid).is_none()) {
             let claim = name(entry);
             problems
@@ -117,7 +119,7 @@ fn against_hardware(
         problems.extend(claim.map(|claim| unserved(&node, claim, failure)));
     }
     for (uid, entry) in &spec.allocated_claims {
-        if status.failed_claims.contains_key(uid) {
+        if status.failed_claims.contains_key(uid) || entry.allocation.takes_nothing() {
             continue;
         }
         let (claim, wanted) = (name(entry), &entry.allocation);

@@ -212,6 +212,7 @@ fn scheduler(facts: &mut Facts) -> &mut String {
 fn a_healthy_v1_cluster_passes_every_check_and_needs_no_flags_from_1_36() {
     let expected = "\
 ok       api            Kubernetes v1.34.3 serves resource.k8s.io/v1
+ok       mode           the scheduler allocates
 ok       feature-gates  DRAPartitionableDevices is on in kube-apiserver, kube-scheduler
 ok       feature-gates  DRADeviceTaints is on in kube-apiserver, kube-scheduler
 ok       feature-gates  DRAExtendedResource is on in kube-apiserver, kube-scheduler, the kubelet of n1

@@ -9,7 +9,7 @@ use gpu_dra_crds::{
     ComputeInstanceClaimParameters, DeviceClassParameters, DraApi, GpuClaimParameters,
     MigDeviceClaimParameters,
 };
-use gpu_dra_kube::Object;
+use gpu_dra_kube::{Advisor, Object};
 use gpu_dra_model::{Key, Pod, WorkloadId};
 use k8s_openapi::api::resource::v1;
 use k8s_openapi::api::scheduling::v1::PriorityClass;
@@ -52,8 +52,13 @@ struct Pods {
 type Arrival = (WorkloadId, Vec<Object>);
 
 impl Manifests {
-    pub fn of(documents: Vec<Document>, default_namespace: &str, api: DraApi) -> Result<Self> {
-        let (documents, warnings) = for_cluster(documents, default_namespace, api)?;
+    pub fn of(
+        documents: Vec<Document>,
+        default_namespace: &str,
+        advisor: &Advisor,
+    ) -> Result<Self> {
+        let api = advisor.api();
+        let (documents, warnings) = for_cluster(documents, default_namespace, api, advisor.mode())?;
         let (settings, templates, claims, pods, pod_count, bare_pods) = Default::default();
         let mut manifests =
             Self { api, settings, templates, claims, pods, pod_count, bare_pods, warnings };

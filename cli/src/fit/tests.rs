@@ -58,11 +58,17 @@ fn cluster(api: DraApi) -> ClusterState {
     let node = json!({"metadata": metadata, "status": {"conditions": ready, "allocatable": {"cpu": "4", "pods": "9"}}});
     let class =
         json!({"metadata": {"name": "gpu.nvidia.com"}, "driverName": "gpu.resource.nvidia.com"});
-    let mut snapshot = ClusterState::new(api);
+    let mode = if api == DraApi::V1 {
+        gpu_dra_model::Mode::Scheduler
+    } else {
+        gpu_dra_model::Mode::Controller
+    };
+    let mut snapshot = ClusterState::new(api, mode);
     snapshot.observe(Change::Listed(Kind::NodeState, object::<NodeAllocationState>(state)));
     snapshot.observe(Change::Listed(Kind::Node, object::<gpu_dra_model::Node>(node)));
     snapshot.observe(Change::Listed(Kind::Class, object::<ResourceClass>(class)));
-    let classes = parse(include_bytes!("../../../manifests/device-classes.yaml")).unwrap();
+    let classes =
+        parse(include_bytes!("../../../manifests/scheduler-mode/device-classes.yaml")).unwrap();
     let classes =
         classes.into_iter().flat_map(object::<k8s_openapi::api::resource::v1::DeviceClass>);
     classes.for_each(|class| snapshot.observe(Change::Applied(class)));
@@ -81,7 +87,7 @@ fn fit_on(api: DraApi, bytes: impl AsRef<[u8]>) -> String {
             .map(|object| Document { source: "FILE".into(), object });
         let mut snapshot = cluster(api);
         let report = Report::rehearse(
-            Manifests::of(documents.collect(), "ml", api)?,
+            Manifests::of(documents.collect(), "ml", &snapshot.advisor)?,
             Vec::new(),
             &mut snapshot,
         )?;

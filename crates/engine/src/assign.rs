@@ -1,27 +1,34 @@
 //! Chooses a node and devices for a workload. It changes nothing.
 
+mod admin;
 mod alternatives;
 mod negotiation;
+mod preference;
 mod room;
 mod switching;
+mod trials;
 
 use std::borrow::Cow;
 use std::cell::{Cell, OnceCell, RefCell, RefMut};
 
 use gpu_dra_crds::{Allocation, Instance};
 use gpu_dra_model::gpu::allocation_of;
-use gpu_dra_model::{Key, PodInfo, Reservation, SchedulingContext, Shortfall, WorkloadId};
+use gpu_dra_model::{Cause, Key, PodInfo, Reservation, SchedulingContext, Shortfall, WorkloadId};
 use gpu_dra_planner::{Gpu, Parent, Plan, Query, Request, Want};
 
 use crate::queue::{QueuedWorkload, Rank};
 use crate::settings::Mode;
-use crate::snapshot::matcher::{EFFORT, SelectorError};
+use crate::snapshot::matcher::{EFFORT, Grant, SelectorError};
 use crate::snapshot::{Assignment, GpuNode, Overlay};
 use crate::view::View;
 use crate::workload::{SelectedRequest, Workload};
 pub use alternatives::{Taints, among, planner_requests};
 pub use negotiation::Choice;
 pub use switching::{SWITCH_TIME, SwitchPlan};
+pub use trials::{LACKS_ONLY_DEVICES, needs_schedulers_judgement, scheduler_has_a_node};
+
+/// Up to this many nodes are all compared for each workload.
+const SMALL_CLUSTER: usize = 100;
 
 pub struct Search<'a> {
     pub view: View<'a>,
@@ -32,6 +39,8 @@ pub struct Search<'a> {
     pub context: Option<&'a SchedulingContext>,
     /// What is left for selectors and their alternatives.
     pub effort: Cell<u64>,
+    /// Whether a node counts on which the scheduler would first have to preempt pods.
+    counts_on_preemption: Cell<bool>,
     /// One for all nodes, so that they share the planner's limit on effort.
     query: RefCell<Option<Query<'a>>>,
     selector_error: OnceCell<Option<(&'a SelectedRequest, SelectorError)>>,
@@ -40,8 +49,16 @@ pub struct Search<'a> {
 /// The planner's plan for one node.
 pub struct Fit {
     plan: Plan,
-    /// For a selection, the index of the claim that each grant is for.
-    claims: Vec<usize>,
+    /// What the selection's grants are for. They follow those of the workload's other requests.
+    picks: Vec<Pick>,
+}
+
+/// Indexes of a request of the selection and of its alternative, and the size of the device.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Pick {
+    request: usize,
+    alternative: usize,
+    size: (bool, u32),
 }
 
 impl<'a> View<'a> {
@@ -58,6 +75,7 @@ impl<'a> View<'a> {
             pod,
             context: pod.and_then(|(key, pod)| self.cache.context_of(key, pod)),
             effort: Cell::new(EFFORT),
+            counts_on_preemption: Cell::new(false),
             query: RefCell::default(),
             selector_error: OnceCell::new(),
         }
@@ -65,6 +83,27 @@ impl<'a> View<'a> {
 }
 
 impl<'a> Search<'a> {
+    /// The best of all nodes. A large cluster is searched in full only if its shortlist will not do.
+    pub fn anywhere(&self) -> Option<Assignment> {
+        let snapshot = self.view.snapshot;
+        if let Some(pinned) = self.workload.pinned.as_deref() {
+            return self.best([pinned]);
+        }
+        let is_open = |node: &str| {
+            self.ready_node(node).is_some()
+                && self.may_use(node)
+                && self.reserved_on(node).next().is_none()
+                && self.pod.is_none_or(|(_, pod)| !snapshot.hosts.discourages(node, pod))
+        };
+        // An earlier alternative on any node beats a later one on the shortlist.
+        let has_no_choice =
+            self.workload.selection.requests.iter().all(|it| it.alternatives.len() == 1);
+        (has_no_choice && snapshot.node_count() > SMALL_CLUSTER)
+            .then(|| self.best(snapshot.index.shortlist(is_open)))
+            .flatten()
+            .or_else(|| self.steer(self.all_nodes()))
+    }
+
     /// The best of these nodes, where those tainted `PreferNoSchedule` are the last resort.
     pub fn steer<'n>(&self, nodes: impl Iterator<Item = &'n str>) -> Option<Assignment> {
         let hosts = &self.view.snapshot.hosts;
@@ -78,11 +117,9 @@ impl<'a> Search<'a> {
         let open = open.iter().map(|(node, gpus)| (*node, gpus.as_ref()));
         let ((node, gpus), fit) = if self.workload.selection.requests.is_empty() {
             let (best, plan) = self.query()?.best(open.map(|it| (it, it.1)))?;
-            (best, Fit { plan, claims: Vec::new() })
+            (best, Fit { plan, picks: Vec::new() })
         } else {
-            let fits =
-                open.filter_map(|(node, gpus)| Some(((node, gpus), self.place(node, gpus)?)));
-            fits.min_by_key(|(_, fit)| fit.plan.cost)?
+            self.best_for_selection(open)?
         };
         self.assignment(node, gpus, &fit)
     }
@@ -95,7 +132,7 @@ impl<'a> Search<'a> {
     /// Where the workload goes if these are the node's GPUs.
     pub fn place(&self, node: &GpuNode, gpus: &[Gpu]) -> Option<Fit> {
         if self.workload.selection.requests.is_empty() {
-            Some(Fit { plan: self.query()?.place(gpus).ok()?, claims: Vec::new() })
+            Some(Fit { plan: self.query()?.place(gpus).ok()?, picks: Vec::new() })
         } else {
             self.place_selection(node, gpus, Taints::Respected)
         }
@@ -131,10 +168,16 @@ impl<'a> Search<'a> {
             allocations.push(self.workload.place_part(part, node, &allocations)?);
         }
         allocations.resize_with(self.workload.claims.len(), Allocation::default);
-        for (claim, more) in fit.claims.iter().zip(grants) {
-            alternatives::join(&mut allocations[*claim], more);
+        let mut served = self.admin_access(node)?;
+        let mut picked = Vec::from_iter(fit.picks.iter().zip(grants));
+        picked.sort_by_key(|(_, more)| more.gpus().is_empty());
+        for (pick, more) in picked {
+            let request = &self.workload.selection.requests[pick.request];
+            let name = &request.alternatives[pick.alternative].name;
+            served[request.claim].requests.extend(more.gpu_uuids().map(|_| name.clone()));
+            alternatives::join(&mut allocations[request.claim], more);
         }
-        Some(self.with_settings(&node.name, allocations))
+        Some(Assignment { served, ..self.with_settings(&node.name, allocations) })
     }
 
     fn with_settings(&self, node: &str, allocations: Vec<Allocation>) -> Assignment {
@@ -142,7 +185,22 @@ impl<'a> Search<'a> {
             let (sharing, uninitialized) = (claim.sharing.clone(), claim.uninitialized);
             (claim.entries.join(","), Allocation { sharing, uninitialized, ..allocation })
         });
-        Assignment { node: node.into(), devices: devices.collect() }
+        Assignment { node: node.into(), devices: devices.collect(), served: Vec::new() }
+    }
+
+    /// For each claim, what the adapter makes of its devices. It is empty if handles will do.
+    pub fn grants(&self, assignment: &Assignment) -> Result<Vec<Grant>, Cause> {
+        let View { snapshot, cache, .. } = self.view;
+        let Some(matcher) = snapshot.matcher.as_ref().filter(|_| snapshot.is_sole_allocator) else {
+            return Ok(Vec::new());
+        };
+        let claims = self.workload.claims.iter().filter_map(|it| cache.claims.get(&it.uid));
+        let grant = |((claim, (entry, devices)), served): ((_, &(String, _)), _)| {
+            matcher
+                .grant(claim, &assignment.node, devices, served)
+                .map_err(|it| it.about_claim(entry))
+        };
+        claims.zip(&assignment.devices).zip(&assignment.served).map(grant).collect()
     }
 
     fn parent_of(&self, request: &Request) -> Option<String> {
@@ -165,10 +223,16 @@ impl<'a> Search<'a> {
     fn open_gpus(&self, name: &str) -> Option<(&'a GpuNode, Cow<'a, [Gpu]>)> {
         let Workload { requests, selection, pinned, .. } = self.workload;
         let node = self.ready_node(name).filter(|_| self.may_use(name))?;
-        if requests.is_err() || selection.unserved.is_some() || self.selector_error().is_some() {
+        // We pass over a node on which a selector fails, where the scheduler would give up.
+        let stops_scheduler =
+            self.view.settings.mode == Mode::Scheduler && self.selector_error().is_some();
+        if requests.is_err() || selection.unserved.is_some() || stops_scheduler {
             return None;
         }
         self.workload.check_parts_on(node).ok()?;
+        if self.unwatchable(node).is_some() {
+            return None;
+        }
         // A pod that holds devices already may be what the reservation's owner is waiting for.
         let has_to_yield = self.bound_to().is_none() && pinned.is_none();
         let reserved = self.reserved_on(name).filter(|_| has_to_yield).flat_map(|it| &it.devices);
@@ -187,7 +251,9 @@ impl<'a> Search<'a> {
         // A bound pod has nowhere else to go.
         self.is_allowed_on(name)
             && (self.bound_to().is_some()
-                || !self.is_backed_off(name) && self.shortfall(name).is_none())
+                || self.nominated() == Some(name)
+                || !self.is_backed_off(name)
+                    && (self.shortfall(name).is_none() || self.can_preempt_on(name)))
     }
 
     /// Whether the workload could ever run on this node, as it is labelled and tainted now.

@@ -43,6 +43,8 @@ pub struct Assumed {
     pub peers: Arc<[Uid]>,
     pub made_at: Duration,
     pub shareable: bool,
+    /// The allocation in the adapter's form, if that is more than a handle.
+    pub result: Option<serde_json::Value>,
     /// The name and uid of the pod to reserve the claim for.
     pub consumer: Option<(String, Uid)>,
     /// The claim's version that the status write was sent for. From then on that write may land at
@@ -151,10 +153,16 @@ impl Cache {
     }
 
     pub fn is_held_only_by(&self, claim: &Claim, pod: &PodInfo) -> bool {
+        // Where nothing is negotiated, the scheduler lets no other pod move a claim that is reserved.
+        let others_wait = || {
+            !claim.is_negotiated()
+                && !claim.reserved_for.is_empty()
+                && self.live_users(claim).all(|(_, user)| user.node.is_none())
+        };
         claim.is_ours()
             && !claim.immediate
             && claim.reserved_for.iter().all(|uid| *uid == pod.uid)
-            && self.sole_user(claim).is_some_and(|(_, user)| user.uid == pod.uid)
+            && (self.sole_user(claim).is_some_and(|(_, user)| user.uid == pod.uid) || others_wait())
     }
 
     /// Whether the claim's only pod is bound to another node, as when a slow bind lands after a withdrawal.
@@ -183,6 +191,11 @@ impl Cache {
     /// The claim's class, if allocating it is our job.
     pub fn our_class(&self, claim: &Claim) -> Option<&Class> {
         self.class_of(claim).filter(|class| class.allocated_by == AllocatedBy::Us)
+    }
+
+    /// Whether it is for us to serve by its parameters, rather than by selectors.
+    pub fn goes_by_parameters(&self, claim: &Claim) -> bool {
+        self.our_class(claim).is_some() || !claim.is_negotiated() && claim.parameters.is_some()
     }
 
     /// The pod's extended resources, as the scheduler counts them.

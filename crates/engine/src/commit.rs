@@ -19,12 +19,12 @@
 mod ledger;
 
 use gpu_dra_crds::Handle;
-use gpu_dra_crds::names::{ABANDONED_ANNOTATION, FINALIZER, REFUSED_ANNOTATION};
+use gpu_dra_crds::names::{ABANDONED_ANNOTATION, REFUSED_ANNOTATION};
 use gpu_dra_model::{AllocatedBy, Claim, WorkloadId};
 
 use crate::view::View;
 use crate::write::Write;
-use ledger::planned_on;
+pub use ledger::planned_on;
 
 /// What a claim needs next.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,7 +70,8 @@ impl View<'_> {
             Phase::Abandon
         } else if entries().next().is_some() {
             Phase::Erase
-        } else if self.has_idle_finalizer(claim) {
+        } else if claim.is_negotiated() && self.has_idle_finalizer(claim) {
+            // Kubernetes takes its own finalizer off.
             Phase::Unprotect
         } else {
             Phase::Settled
@@ -79,18 +80,18 @@ impl View<'_> {
 
     /// The phase's write to the claim. Those to a ledger are gathered by [`Self::ledger_edits`].
     pub fn claim_write(&self, claim: &Claim, phase: Phase) -> Option<Write> {
-        let others = claim.finalizers.iter().filter(|it| *it != FINALIZER).cloned();
+        let others = claim.finalizers.iter().filter(|it| *it != claim.finalizer()).cloned();
         Some(match phase {
-            Phase::Protect => Write::Finalizers(others.chain([FINALIZER.into()]).collect()),
+            Phase::Protect => Write::Finalizers(others.chain([claim.finalizer().into()]).collect()),
             Phase::Allocate => {
                 let assumed = self.cache.assumed.get(&claim.uid)?;
                 let node = self.snapshot.held_on(&claim.uid)?.into();
                 let handle =
                     Box::new(Handle { node, allocation: self.snapshot.held(&claim.uid)?.clone() });
-                Write::Allocation {
-                    handle,
-                    shareable: assumed.shareable,
-                    pod: assumed.consumer.clone(),
+                let (shareable, pod) = (assumed.shareable, assumed.consumer.clone());
+                match assumed.result.clone() {
+                    Some(result) => Write::Grant { result, pod },
+                    None => Write::Allocation { handle, shareable, pod },
                 }
             }
             Phase::Release => Write::Deallocation,
@@ -126,12 +127,15 @@ impl View<'_> {
     fn refusal_to_note(&self, claim: &Claim) -> Option<String> {
         let (key, pod) = self.cache.sole_user(claim)?;
         let node = self.queue.get(&WorkloadId::Pod(key.clone()))?.refused_on.as_ref()?;
-        let missing = claim.is_protected() && !claim.deleting && !claim.was_refused_for(pod);
+        let missing = claim.is_negotiated()
+            && claim.is_protected()
+            && !claim.deleting
+            && !claim.was_refused_for(pod);
         missing.then(|| format!("{}/{node}", pod.uid))
     }
 
     fn is_withdrawn(&self, claim: &Claim) -> bool {
-        self.cache.sole_user(claim).is_some_and(|(key, pod)| {
+        self.cache.live_users(claim).any(|(key, pod)| {
             let queued = self.queue.get(&WorkloadId::Pod(key.clone()));
             queued.and_then(|it| it.withdrawal.as_ref()).is_some_and(|it| it.confirmed)
                 && pod.node.is_none()

@@ -12,6 +12,7 @@
 mod advice;
 mod assume;
 mod binding;
+mod classes;
 mod events;
 mod handover;
 mod mig_modes;
@@ -22,6 +23,7 @@ mod refusals;
 mod round;
 mod scheduler_mode;
 mod serve;
+mod shown;
 mod starvation;
 mod writes;
 
@@ -30,7 +32,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpu_dra_model::Reason;
-use gpu_dra_planner::{Capacity, Planner, Policy};
+use gpu_dra_planner::{Capacity, NodeIndex, Planner, Policy};
 
 use crate::cache::Cache;
 use crate::calls::Calls;
@@ -60,7 +62,7 @@ pub struct Engine {
     round: round::Round,
     handover: handover::Handover,
     scheduler: binding::SchedulerProgress,
-    shown: scheduler_mode::Shown,
+    shown: shown::Shown,
     latencies: Vec<Duration>,
 }
 
@@ -82,7 +84,8 @@ impl Engine {
             if settings.placement == Strategy::Spread { Policy::Spread } else { Policy::Pack };
         let (mut tasks, mut snapshot) = (WorkQueue::default(), Snapshot::default());
         tasks.add(Task::Audit);
-        snapshot.matcher = matcher;
+        snapshot.is_sole_allocator = settings.mode == Mode::Controller && matcher.is_some();
+        (snapshot.matcher, snapshot.index) = (matcher, NodeIndex::new(policy));
         Self {
             settings,
             now: Duration::ZERO,
@@ -123,9 +126,8 @@ impl Engine {
                 (Task::Claim(uid), Mode::Controller) => self.write_claim(&uid),
                 (Task::Ledger(node), Mode::Controller) => self.write_ledger(&node),
                 (Task::Ledger(node), Mode::Scheduler) => self.mirror(&node),
-                (Task::Classes, Mode::Scheduler) => self.keep_classes(),
                 (Task::Claim(uid), Mode::Scheduler) => self.remind_of_ended_pod(&uid),
-                (Task::Classes, Mode::Controller) => {}
+                (Task::Classes, _) => self.keep_classes(),
             }
         }
         self.calls.take_actions()

@@ -65,14 +65,17 @@ impl Search<'_> {
 
     /// For a workload whose devices are to be had.
     pub fn despite_fit(&self, fit: &Assignment) -> Option<Trouble> {
+        if let Err(cause) = self.grants(fit) {
+            return Some(Trouble { cause, patience: Duration::ZERO });
+        }
         let cause = self.overlooked(fit).or_else(|| schedulers_cause(self.pod?.1))?;
         Some(Trouble { cause: self.with_limitations(cause), patience: PASSED_OVER })
     }
 
     fn any_fit(&self) -> Option<Assignment> {
-        match self.context {
-            Some(_) => self.choose().map(Choice::assignment),
-            None => self.all_nodes().find_map(|node| self.best([node])),
+        match self.context.is_some() || self.view.snapshot.is_sole_allocator {
+            true => self.choose().map(Choice::assignment),
+            false => self.all_nodes().find_map(|node| self.best([node])),
         }
     }
 }

@@ -59,6 +59,8 @@ pub struct QueuedWorkload {
     pub withdrawal: Option<Withdrawal>,
     /// The node of the last pick that the scheduler did not take.
     pub refused_on: Option<String>,
+    /// By node: how many trials there have failed.
+    pub refusals: BTreeMap<String, u32>,
     pub timeouts: u32,
     /// How often it was moved because its devices failed.
     pub failures: u32,
@@ -74,6 +76,10 @@ pub struct Pick {
     pub complete_since: Option<Duration>,
     /// Whether the node was our choice rather than the scheduler's.
     pub steered: bool,
+    /// What the scheduler had last said of the pod when it was picked.
+    pub said_before: Option<String>,
+    /// The scheduler has cleared one of its allocations.
+    pub is_cleared: bool,
 }
 
 /// An unbound pod's devices are being taken back.

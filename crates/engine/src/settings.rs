@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+pub use gpu_dra_model::Mode;
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub mode: Mode,
@@ -16,14 +18,6 @@ pub struct Settings {
     pub mode_dwell: Duration,
     /// The date and time at offset zero of the engine's clock, for conditions alone.
     pub started: jiff::Timestamp,
-}
-
-/// Who allocates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Controller,
-    /// The engine only shows and explains what the scheduler does.
-    Scheduler,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

@@ -12,11 +12,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpu_dra_crds::names::{CORDONED_ANNOTATION, RESERVED_ANNOTATION, cordoned_uuids};
+use gpu_dra_crds::names::{
+    COMPLETE_ANNOTATION, CORDONED_ANNOTATION, RESERVED_ANNOTATION, cordoned_uuids,
+};
 use gpu_dra_crds::{AllocatedClaim, Allocation, NodeAllocationState, NodeAllocationStateSpec};
 use gpu_dra_model::gpu::{Geometries, ReportedGpu};
 use gpu_dra_model::{Node, Reservation, Uid, key};
-use gpu_dra_planner::Geometry;
+use gpu_dra_planner::{Geometry, NodeIndex};
 
 use hosts::Hosts;
 use matcher::DeviceMatcher;
@@ -25,6 +27,9 @@ pub use node::{GpuNode, Holding};
 pub use overlay::{Assignment, Overlay};
 use report::Report;
 
+const STILL_PUBLISHED: &str = "it still offers its GPUs to the scheduler. That ends seconds after a \
+    switch to controller mode, if the agent runs and is of this release.";
+
 #[derive(Default)]
 pub struct Snapshot {
     pub hosts: Hosts,
@@ -32,6 +37,9 @@ pub struct Snapshot {
     pub matcher: Option<Arc<dyn DeviceMatcher>>,
     /// By a GPU's UUID: when its last switch of MIG mode was asked for or, once it is over, ended.
     pub last_switches: BTreeMap<String, Duration>,
+    /// Whether a node is closed for as long as the scheduler may allocate its devices.
+    pub is_sole_allocator: bool,
+    pub index: NodeIndex,
     nodes: BTreeMap<String, GpuNode>,
     /// By claim: the nodes whose ledger has an entry for it.
     entered_on: BTreeMap<Uid, BTreeSet<String>>,
@@ -56,6 +64,10 @@ pub struct Difference {
 impl Snapshot {
     pub fn node(&self, name: &str) -> Option<&GpuNode> {
         self.nodes.get(name)
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
     }
 
     /// The node, if it takes claims.
@@ -103,9 +115,14 @@ impl Snapshot {
         let reserved = state.iter().flat_map(|it| &it.metadata.annotations);
         let reserved = reserved.flat_map(|all| all.get(RESERVED_ANNOTATION));
         let reserved = reserved.flat_map(|text| Reservation::decode(text)).collect();
+        let mut annotations = state.iter().flat_map(|it| &it.metadata.annotations);
+        let is_marked_complete = annotations.any(|all| all.contains_key(COMPLETE_ANNOTATION));
         let (version, spec, report) = match state {
             Some(NodeAllocationState { metadata, spec, status }) => {
-                let report = Report::new(&status, &mut self.geometries);
+                let mut report = Report::new(&status, &mut self.geometries);
+                if self.is_sole_allocator && status.is_published() {
+                    report.not_ready.get_or_insert_with(|| STILL_PUBLISHED.into());
+                }
                 (key::version_of(&metadata), spec, Some(report))
             }
             None => Default::default(),
@@ -142,7 +159,7 @@ impl Snapshot {
             difference.entries.push(uid.clone());
             self.entered_on.entry(uid.clone()).or_default().insert(name.into());
         }
-        node.shown_reservations = reserved;
+        (node.shown_reservations, node.is_marked_complete) = (reserved, is_marked_complete);
         node.unwritten_modes.retain(|uuid, _| !mig_modes.contains_key(uuid));
         (node.version, node.ledger, node.mig_modes, node.report) =
             (version, ledger, mig_modes, report);
@@ -234,7 +251,9 @@ impl Snapshot {
     fn refresh(&mut self, name: &str) {
         let Some(node) = self.nodes.get_mut(name) else { return };
         name.clone_into(&mut node.name);
-        node.gpus = node.gpus_after(NodeChanges::default());
+        let gpus = node.gpus_after(NodeChanges::default());
+        self.index.update(name, &node.gpus, &gpus);
+        node.gpus = gpus;
         if node.report.is_none() && node.holdings.is_empty() && node.cordoned.is_empty() {
             self.nodes.remove(name);
         }

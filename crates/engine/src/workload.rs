@@ -5,10 +5,11 @@ mod parts;
 mod selection;
 
 use gpu_dra_crds::Sharing;
+use gpu_dra_model::classes::{GPU_CLASS, MIG_CLASS};
 use gpu_dra_model::compute::{ComputeProfile, positions};
 use gpu_dra_model::{
-    Cause, Claim, ClaimState, Class, Key, NodeSelector, Parameters, ParametersKind, Reason, Uid,
-    WorkloadId,
+    Cause, Claim, ClaimState, DeviceAccess, DeviceClaim, DeviceRequest, DeviceSelector, Key,
+    NodeSelector, Parameters, ParametersKind, Reason, Uid, WorkloadId,
 };
 use gpu_dra_planner::{Parent, Request, SliceSize, Want, canonical_profile};
 
@@ -23,7 +24,7 @@ pub use selection::{SelectedRequest, Selection};
 /// All unallocated claims of ours that belong to one workload. They get devices together or not at
 /// all.
 pub struct Workload {
-    /// One for each of `requests`, and then one for each of `parts`; or those of `selection`.
+    /// One for each of `requests`, and then one for each of `parts`, and then those of `selection`.
     pub claims: Vec<Wanted>,
     /// The GPUs and slices, or what is wrong with any of the claims.
     pub requests: Result<Vec<Request>, Cause>,
@@ -33,6 +34,8 @@ pub struct Workload {
     pub selectors: Vec<NodeSelector>,
     /// The node on which the workload's other claims are already allocated.
     pub pinned: Option<String>,
+    /// Whether the scheduler asks us which nodes suit.
+    pub is_negotiated: bool,
 }
 
 #[derive(Default)]
@@ -59,7 +62,10 @@ impl Workload {
     pub fn of(id: &WorkloadId, cache: &Cache, snapshot: &Snapshot, mode: Mode) -> Option<Self> {
         let entries = cache.entries(id).into_iter().map(|(name, claim)| Some((name, claim?)));
         let mut entries: Vec<Entry> = entries.collect::<Option<_>>()?;
-        entries.sort_by_key(|(_, claim)| claim.has_parameters_of(ParametersKind::Compute));
+        entries.sort_by_key(|(_, claim)| {
+            let has_selectors = !claim.is_negotiated() && claim.parameters.is_none();
+            (has_selectors, claim.has_parameters_of(ParametersKind::Compute))
+        });
         let pod = cache.pod_of(id);
         let is_on_its_own = |(_, claim): &Entry| {
             claim.owning_pod.is_none() && cache.live_users(claim).next().is_none()
@@ -72,8 +78,9 @@ impl Workload {
         }
         let mut workload = Self::empty();
         let (mut pending, sources) =
-            (Vec::new(), Sources { cache, snapshot, effort: (EFFORT / 4).into() });
+            (Vec::new(), Sources { cache, snapshot, mode, effort: (EFFORT / 4).into() });
         for &(name, claim) in &entries {
+            workload.is_negotiated |= claim.is_negotiated();
             match &claim.state {
                 ClaimState::Foreign(nodes) => workload.selectors.extend(nodes.clone()),
                 ClaimState::Ours { node, .. } => workload.pinned = workload.pinned.or(node.clone()),
@@ -82,9 +89,9 @@ impl Workload {
                     workload.selectors.extend(nodes.filter(|it| !workload.selectors.contains(it)));
                     if let Some(same) = workload.claims.iter_mut().find(|it| it.uid == claim.uid) {
                         same.entries.push(name.into());
-                    } else if let Some(class) = cache.our_class(claim) {
+                    } else if cache.goes_by_parameters(claim) {
                         pending.push((name, claim));
-                        workload.add_claim(name, claim, is_shareable(class, claim, cache));
+                        workload.add_claim(name, claim, is_shareable(claim, cache));
                     } else {
                         workload.add_device_claim(name, claim, &sources);
                     }
@@ -110,6 +117,15 @@ impl Workload {
         (!pending.is_empty() || workload.selection.is_ours).then_some(workload)
     }
 
+    /// Whether a claim with requests asks for any device of ours.
+    pub fn is_for_us(claim: &Claim, cache: &Cache, snapshot: &Snapshot) -> bool {
+        let sources =
+            Sources { cache, snapshot, mode: Mode::Controller, effort: (EFFORT / 4).into() };
+        let mut alone = Self::empty();
+        alone.add_device_claim("", claim, &sources);
+        alone.selection.is_ours || claim.parameters.is_some()
+    }
+
     /// That of a pod whose devices are all allocated on this node.
     pub fn pinned_to(node: &str) -> Self {
         Self { pinned: Some(node.into()), ..Self::empty() }
@@ -123,6 +139,7 @@ impl Workload {
             selection: Selection::default(),
             selectors: Vec::new(),
             pinned: None,
+            is_negotiated: false,
         }
     }
 
@@ -159,6 +176,7 @@ impl Workload {
             let mut read = || {
                 let Parameters { mut want, part, parent_name, sharing, uninitialized } =
                     parameters_of(claim, family.cache)?;
+                check_request(claim, &want, family.cache)?;
                 (self.claims[index].sharing, self.claims[index].uninitialized) =
                     (sharing, uninitialized);
                 match (part, parent_name, &mut want) {
@@ -239,8 +257,40 @@ fn parameters_of(claim: &Claim, cache: &Cache) -> Result<Parameters, Cause> {
     })
 }
 
-fn is_shareable(class: &Class, claim: &Claim, cache: &Cache) -> Result<bool, Cause> {
-    let Some(name) = class.parameters.clone().transpose()? else { return Ok(true) };
+/// A claim with parameters still has a request, and a ResourceQuota counts that.
+fn check_request(claim: &Claim, want: &Want, cache: &Cache) -> Result<(), Cause> {
+    if claim.is_negotiated() {
+        return Ok(());
+    }
+    let (class, count) = match want {
+        Want::Gpus { count, .. } => (GPU_CLASS, i64::from(*count)),
+        Want::Slice { .. } => (MIG_CLASS, 1),
+    };
+    let DeviceClaim { requests, constraints, .. } = &claim.device_claim;
+    let is_right = |request: &DeviceRequest| {
+        let [only] = &request.alternatives[..] else { return false };
+        (&*only.class, only.count, request.access) == (class, Some(count), DeviceAccess::Exclusive)
+            && only.selector == DeviceSelector::default()
+    };
+    if !constraints.is_empty() || !matches!(&requests[..], [it] if is_right(it)) {
+        return Err(Cause::invalid(format!(
+            "it names parameters, so it needs just one request, with deviceClassName {class} and count \
+             {count}. Put selectors into the parameters, and leave constraints out"
+        )));
+    }
+    if cache.classes.get(class).ok_or_else(|| claim.missing_class(class))?.is_as_installed {
+        return Ok(());
+    }
+    let message = format!(
+        "an admin has changed the selectors or the configuration of DeviceClass {class}, and those \
+         cannot be applied to parameters. Ask by selectors instead."
+    );
+    Err(Cause::new(Reason::UnsupportedParameters, message))
+}
+
+fn is_shareable(claim: &Claim, cache: &Cache) -> Result<bool, Cause> {
+    let parameters = cache.class_of(claim).and_then(|class| class.parameters.clone());
+    let Some(name) = parameters.transpose()? else { return Ok(true) };
     cache.sharable.get(&name).cloned().unwrap_or_else(|| {
         let message = format!(
             "ResourceClass {} names DeviceClassParameters {name:?}, which do not exist; create them, \

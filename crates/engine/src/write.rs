@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpu_dra_crds::{AllocatedClaim, ClaimInfo, Handle, ParametersStatus};
-use gpu_dra_model::{Cause, Key, ParametersKind, Reservation, Uid, Version, WorkloadId};
+use gpu_dra_model::{Cause, Key, Mode, ParametersKind, Reservation, Uid, Version, WorkloadId};
 
 /// One call to make. A target has at most one call in flight.
 #[derive(Debug)]
@@ -46,6 +46,11 @@ pub enum Write {
         shareable: bool,
         pod: Option<(String, Uid)>,
     },
+    /// The same in the adapter's own form.
+    Grant {
+        result: serde_json::Value,
+        pod: Option<(String, Uid)>,
+    },
     Deallocation,
     AdminAccess {
         node: String,
@@ -57,6 +62,8 @@ pub enum Write {
         modes: BTreeMap<String, Option<bool>>,
         /// All that is set aside on the node, if that has changed.
         reserved: Option<Vec<Reservation>>,
+        /// Whether to tell the agent that the ledger now lists every claim of its node.
+        completes: bool,
     },
     /// The same where it only shows what the scheduler did. This one may land late.
     LedgerMirror(BTreeMap<Uid, LedgerEdit>),
@@ -66,6 +73,7 @@ pub enum Write {
     ProfileClass {
         profile: String,
         resource: Option<String>,
+        mode: Mode,
         owner: Uid,
     },
     /// The object with this uid is deleted.

@@ -11,7 +11,7 @@ use gpu_dra_model::{Key, PodInfo, Version, WorkloadId, key};
 
 use crate::protocol::{Call, Change, Kind, Object, Reply};
 use crate::refusals::Refusals;
-use crate::{calls, classic, v1};
+use crate::{calls, classic, parameters, v1};
 
 /// Times are offsets on any monotonic clock.
 pub struct Allocator {
@@ -30,15 +30,21 @@ pub struct Advisor(Allocator);
 
 impl Allocator {
     pub fn new(api: DraApi, settings: Settings) -> Self {
-        let v1 = v1::Adapter::default();
-        let engine = match api {
-            DraApi::Classic => Engine::new(Settings { mode: Mode::Controller, ..settings }, None),
-            DraApi::V1 => {
-                Engine::new(Settings { mode: Mode::Scheduler, ..settings }, Some(v1.matcher()))
-            }
-        };
-        let unlisted = Kind::of(api).iter().copied().collect();
-        Self { api, engine, v1, versions: BTreeMap::new(), unlisted, refusals: Refusals::default() }
+        let (mode, v1) = (settings.mode, v1::Adapter::new(settings.mode));
+        Self {
+            api,
+            engine: Engine::new(settings, (api == DraApi::V1).then(|| v1.matcher())),
+            v1,
+            versions: BTreeMap::new(),
+            unlisted: Kind::of(api, mode).iter().copied().collect(),
+            refusals: Refusals::default(),
+        }
+    }
+
+    /// Whether the classes now choose the other mode. From then on it decides nothing, and a new
+    /// allocator must take over.
+    pub fn is_superseded(&self) -> bool {
+        self.v1.is_superseded()
     }
 
     pub fn is_synced(&self) -> bool {
@@ -70,10 +76,10 @@ impl Allocator {
     /// The calls to make now, in any order. Each must be answered with [`Self::completed`].
     pub fn decide(&mut self, now: Duration) -> Vec<Call> {
         self.engine.set_time(now);
-        let (mut calls, mut has_news) = (Vec::new(), self.is_synced());
+        let (mut calls, mut has_news) = (Vec::new(), self.is_synced() && !self.is_superseded());
         while std::mem::take(&mut has_news) {
             for action in self.engine.decide() {
-                let (version, call) = (action.version, calls::call(action, &self.v1));
+                let (version, call) = (action.version, calls::call(action, self.api, &self.v1));
                 if let Some(why) = self.refusals.standing(&call, version, now) {
                     self.engine.completed(&call.target, &Reply::Refused(why));
                     has_news = true;
@@ -158,6 +164,9 @@ impl Allocator {
                 engine.set_pod(&key, version.zip(PodInfo::of(*pod).map(classic::without_echo)))
             }
             (Kind::Pod, ..) => engine.set_pod(&key, None),
+            (Kind::GpuParameters | Kind::MigParameters | Kind::ComputeParameters, object, _) => {
+                parameters::set(engine, kind, &key, object)
+            }
             (_, object, DraApi::Classic) => classic::set(engine, kind, &key, object),
             (_, object, DraApi::V1) => self.v1.set(engine, kind, &key, object),
         }
@@ -169,8 +178,8 @@ impl Allocator {
 }
 
 impl Advisor {
-    pub fn new(api: DraApi) -> Self {
-        Self(Allocator::new(api, Settings { is_observer: true, ..Settings::default() }))
+    pub fn new(api: DraApi, mode: Mode) -> Self {
+        Self(Allocator::new(api, Settings { mode, is_observer: true, ..Settings::default() }))
     }
 
     pub fn api(&self) -> DraApi {
@@ -179,6 +188,10 @@ impl Advisor {
 
     pub fn is_synced(&self) -> bool {
         self.0.is_synced()
+    }
+
+    pub fn is_superseded(&self) -> bool {
+        self.0.is_superseded()
     }
 
     pub fn observe(&mut self, change: Change) {

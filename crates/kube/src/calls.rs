@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gpu_dra_crds::names::RESERVED_ANNOTATION;
+use gpu_dra_crds::DraApi;
+use gpu_dra_crds::names::{COMPLETE_ANNOTATION, RESERVED_ANNOTATION};
 use gpu_dra_engine::{Action, LedgerEdit, Write};
 use gpu_dra_model::Reservation;
 use serde_json::{Value, json};
@@ -10,7 +11,11 @@ use serde_json::{Value, json};
 use crate::protocol::{Call, Verb};
 use crate::{classic, v1};
 
-pub(crate) fn call(Action { target, version, write }: Action, v1: &v1::Adapter) -> Call {
+pub(crate) fn call(
+    Action { target, version, write }: Action,
+    api: DraApi,
+    v1: &v1::Adapter,
+) -> Call {
     // With this, the patch applies only to the version that it was planned on.
     let fenced = |mut patch: Value| {
         patch["metadata"]["resourceVersion"] = json!(version.to_string());
@@ -26,12 +31,19 @@ pub(crate) fn call(Action { target, version, write }: Action, v1: &v1::Adapter) 
         Write::Allocation { handle, shareable, pod } => {
             status(classic::allocated(&handle, shareable, pod))
         }
+        Write::Grant { result, pod } => status(v1::allocated(result, pod)),
+        Write::Deallocation if api == DraApi::V1 => status(v1::released()),
         Write::Deallocation => status(classic::released()),
         Write::Answers(answers) => status(classic::answers(answers)),
         Write::AdminAccess { node, request } => status(v1.admin_access(&node, &request)),
         Write::ParametersStatus(it) => status(json!(it)),
-        Write::Ledger { edits, modes, reserved } => {
-            let mut changes = json!({"spec": {"allocatedClaims": entries(edits)}});
+        Write::Ledger { edits, modes, reserved, completes } => {
+            // Tracking who owns which field is much of what a write to this large object costs the
+            // API server. An empty entry ends that.
+            let mut changes = json!({
+                "metadata": {"managedFields": [{}]},
+                "spec": {"allocatedClaims": entries(edits)},
+            });
             if !modes.is_empty() {
                 changes["spec"]["migModes"] = json!(modes);
             }
@@ -39,13 +51,17 @@ pub(crate) fn call(Action { target, version, write }: Action, v1: &v1::Adapter) 
                 changes["metadata"]["annotations"] =
                     json!({RESERVED_ANNOTATION: Reservation::encode(all)});
             }
+            if completes {
+                changes["metadata"]["annotations"][COMPLETE_ANNOTATION] = json!("true");
+            }
             patch(changes)
         }
-        Write::LedgerMirror(edits) => {
-            Verb::Patch(json!({"spec": {"allocatedClaims": entries(edits), "migModes": null}}))
-        }
-        Write::ProfileClass { profile, resource, owner } => {
-            let class = v1::profile_class(&profile, resource, &owner);
+        Write::LedgerMirror(edits) => Verb::Patch(json!({
+            "metadata": {"annotations": {COMPLETE_ANNOTATION: null, RESERVED_ANNOTATION: null}},
+            "spec": {"allocatedClaims": entries(edits), "migModes": null},
+        })),
+        Write::ProfileClass { profile, resource, mode, owner } => {
+            let class = v1::profile_class(&profile, resource, mode, &owner);
             if version == 0 { Verb::Create(class) } else { patch(class) }
         }
         Write::Deletion(uid) => Verb::Delete(

@@ -7,20 +7,18 @@ use gpu_dra_crds::classic::{
     PodSchedulingContext, ResourceClaim, ResourceClass,
 };
 use gpu_dra_crds::names::{DRIVER, REFUSED_ANNOTATION};
-use gpu_dra_engine::{Engine, ParametersObject};
+use gpu_dra_engine::Engine;
 use gpu_dra_model::{
-    AllocatedBy, Cause, Claim, ClaimState, Class, Key, Parameters, ParametersKind, PodInfo,
-    SchedulingContext, key,
+    AllocatedBy, Cause, Claim, ClaimState, Class, Key, PodInfo, SchedulingContext, key,
 };
 use serde_json::{Value, json};
 
+use crate::parameters;
 use crate::protocol::{Kind, Object};
 
 /// Tells the engine of an object, or with `None` of its deletion.
 pub(crate) fn set(engine: &mut Engine, kind: Kind, key: &Key, object: Option<Object>) {
-    use ParametersKind::{Compute, Gpu, Mig};
-    let unreadable =
-        |error| Cause::invalid(format!("{:?} cannot be read ({error}); correct it", key.name));
+    let unreadable = |error| parameters::unreadable(key, error);
     let (object, flaw) = Object::and_flaw(object);
     match (kind, object) {
         (_, Some(Object::Claim(it))) => {
@@ -50,27 +48,7 @@ pub(crate) fn set(engine: &mut Engine, kind: Kind, key: &Key, object: Option<Obj
             };
             engine.set_sharable(&key.name, sharable);
         }
-        (kind, object) => {
-            let Some(kind) = [Gpu, Mig, Compute].into_iter().find(|it| kind == (*it).into()) else {
-                return;
-            };
-            let parameters = object.and_then(|object| {
-                let metadata = object.metadata();
-                let (version, generation) =
-                    (key::version_of(metadata), metadata.generation.unwrap_or(0));
-                let (spec, status) = match object {
-                    Object::GpuParameters(it) => (Parameters::gpus(&it.spec), Some(it.status)),
-                    Object::MigParameters(it) => (Parameters::slice(&it.spec), Some(it.status)),
-                    Object::ComputeParameters(it) => {
-                        (Parameters::compute_instance(&it.spec), Some(it.status))
-                    }
-                    Object::Malformed(.., error) => (Err(unreadable(error)), None),
-                    _ => return None,
-                };
-                Some(ParametersObject { version, generation, spec, status })
-            });
-            engine.set_parameters(kind, key, parameters);
-        }
+        _ => {}
     }
 }
 

@@ -6,6 +6,7 @@
 mod allocator;
 mod calls;
 mod classic;
+mod parameters;
 mod protocol;
 mod refusals;
 mod v1;

@@ -11,7 +11,7 @@ use kube::api::ObjectMeta;
 use serde_json::Value;
 
 use gpu_dra_engine::Target;
-use gpu_dra_model::{Cause, Key, Node, ParametersKind, Pod};
+use gpu_dra_model::{Cause, Key, Mode, Node, ParametersKind, Pod};
 use gpu_dra_v1::TaintRule;
 
 /// The API server's version, which passes like an object without a name.
@@ -94,7 +94,7 @@ kinds! {
 
 impl Kind {
     /// Those that must have been listed before anything is decided.
-    pub fn of(api: DraApi) -> &'static [Self] {
+    pub fn of(api: DraApi, mode: Mode) -> &'static [Self] {
         use Kind::*;
         match api {
             DraApi::Classic => &[
@@ -108,6 +108,17 @@ impl Kind {
                 Node,
                 NodeState,
                 Pod,
+            ],
+            DraApi::V1 if mode == Mode::Controller => &[
+                Claim,
+                Class,
+                ComputeParameters,
+                GpuParameters,
+                MigParameters,
+                Node,
+                NodeState,
+                Pod,
+                TaintRule,
             ],
             DraApi::V1 => &[Claim, Class, Node, NodeState, Pod, ServerVersion, TaintRule],
         }

@@ -5,6 +5,7 @@
 
 mod cel;
 mod convert;
+mod grants;
 mod selectors;
 
 use std::collections::BTreeMap;
@@ -13,22 +14,31 @@ use std::sync::Arc;
 use gpu_dra_crds::{Allocation, Devices, NodeAllocationState, WholeGpu};
 use gpu_dra_engine::Engine;
 use gpu_dra_engine::matcher::DeviceMatcher;
-use gpu_dra_model::{Claim, ClaimState, Class, Key};
-use gpu_dra_v1::names::{DRIVER, gpu_device, pool_name};
-use gpu_dra_v1::{Catalog, Granted};
+use gpu_dra_model::{Claim, ClaimState, Class, Key, Mode};
+use gpu_dra_v1::names::{DRIVER, GPU_CLASS, gpu_device, pool_name};
+use gpu_dra_v1::{Catalog, Granted, on_node};
 use serde_json::{Value, json};
 
 use crate::protocol::{Kind, Object};
 pub(crate) use convert::profile_class;
 use selectors::{Inventory, Selectors};
 
-#[derive(Default)]
 pub(crate) struct Adapter {
+    mode: Mode,
+    is_superseded: bool,
     selectors: Arc<Selectors>,
     granted: BTreeMap<Key, Granted>,
 }
 
 impl Adapter {
+    pub fn new(mode: Mode) -> Self {
+        Self { mode, is_superseded: false, selectors: Arc::default(), granted: BTreeMap::new() }
+    }
+
+    pub fn is_superseded(&self) -> bool {
+        self.is_superseded
+    }
+
     pub fn matcher(&self) -> Arc<dyn DeviceMatcher> {
         self.selectors.clone()
     }
@@ -44,12 +54,17 @@ impl Adapter {
                     (granted.reported, granted.version) = Default::default();
                     granted
                 });
-                let mut claim = convert::claim(*it);
+                let spec =
+                    (self.mode == Mode::Controller).then(|| it.spec.devices.clone()).flatten();
+                let mut claim = convert::claim(*it, self.mode);
                 claim.device_claim.config_error = unreadable.or(claim.device_claim.config_error);
                 if flaw.is_some_and(|it| it.hides_allocation()) {
                     let known = self.granted.get(key).filter(|it| it.claim.uid == claim.uid);
                     granted = known.cloned().or(granted);
+                    // What is missing must not look like a reason to take its devices back.
+                    claim.reserved_for.push("unknown".into());
                 }
+                self.selectors.specs().set_claim(key, spec.filter(|_| claim.is_unallocated()));
                 self.selectors.set_claim(key, Some(&claim).filter(|it| it.is_unallocated()));
                 let is_same = self.granted.remove(key) == granted;
                 if let Some(granted) = granted {
@@ -64,13 +79,17 @@ impl Adapter {
             (Kind::Claim, _) => {
                 self.granted.remove(key);
                 self.selectors.set_claim(key, None);
+                self.selectors.specs().set_claim(key, None);
                 engine.set_claim(key, None);
             }
             (Kind::Class, object) => {
                 let class = if let Some(Object::DeviceClass(it)) = object {
+                    self.selectors.specs().set_class(&key.name, it.spec.config.clone());
                     let class = convert::class(*it);
+                    self.is_superseded |= key.name == GPU_CLASS && class.mode != self.mode;
                     Some(Class { config_error: unreadable.or(class.config_error), ..class })
                 } else {
+                    self.selectors.specs().set_class(&key.name, None);
                     None
                 };
                 self.selectors
@@ -119,15 +138,24 @@ impl Adapter {
         }
         let status = self.selectors.status(&granted.node)?;
         let catalog = Catalog::of(&status);
-        granted.allocation(&catalog).ok().filter(|_| !granted.only_watches()).or_else(|| {
-            let held = || granted.held_devices().filter_map(|name| catalog.get(name));
-            let whole = held().filter(|it| it.cut.is_none());
-            held().next().map(|_| Allocation {
-                gpu: group(whole.map(|it| WholeGpu { uuid: it.gpu.uuid.clone() }).collect()),
-                mig: group(held().filter_map(|it| it.slice()).collect()),
-                ..Allocation::default()
-            })
-        })
+        let taken =
+            granted.allocation(&catalog).ok().filter(|_| !granted.only_watches()).or_else(|| {
+                let held = || granted.held_devices().filter_map(|name| catalog.get(name));
+                let whole = held().filter(|it| it.cut.is_none());
+                held().next().map(|_| Allocation {
+                    gpu: group(whole.map(|it| WholeGpu { uuid: it.gpu.uuid.clone() }).collect()),
+                    mig: group(held().filter_map(|it| it.slice()).collect()),
+                    ..Allocation::default()
+                })
+            });
+        // An agent that does not see the claims learns of admin access from its ledger.
+        match self.mode {
+            Mode::Scheduler => taken,
+            Mode::Controller => {
+                let taken = taken.or_else(|| granted.only_watches().then(Allocation::default))?;
+                Some(Allocation { watched: granted.watched.clone().into(), ..taken })
+            }
+        }
     }
 
     /// The status of a claim that has admin access to every GPU of the node.
@@ -137,12 +165,19 @@ impl Adapter {
             let device = gpu.device_name.clone().unwrap_or_else(|| gpu_device(gpu.index));
             json!({"request": request, "driver": DRIVER, "pool": pool_name(node), "device": device, "adminAccess": true})
         });
-        let here = json!({"key": "metadata.name", "operator": "In", "values": [node]});
-        json!({"allocation": {
-            "devices": {"results": Vec::from_iter(results)},
-            "nodeSelector": {"nodeSelectorTerms": [{"matchFields": [here]}]},
-        }})
+        json!({"allocation": {"devices": {"results": Vec::from_iter(results)}, "nodeSelector": on_node(node)}})
     }
+}
+
+/// Reserved for its pod at once, a claim costs the scheduler no write, and Kubernetes clears it
+/// when the pod ends.
+pub(crate) fn allocated(result: Value, pod: Option<(String, String)>) -> Value {
+    let consumer = |(name, uid)| json!([{"resource": "pods", "name": name, "uid": uid}]);
+    json!({"allocation": result, "reservedFor": pod.map(consumer)})
+}
+
+pub(crate) fn released() -> Value {
+    json!({"allocation": null, "reservedFor": null, "devices": null})
 }
 
 #[cfg(test)]

@@ -12,7 +12,9 @@ use gpu_dra_crds::{
     ComputeInstanceClaimParameters, DeviceClassParameters, DraApi, GpuClaimParameters,
     MigDeviceClaimParameters, NodeAllocationState,
 };
-use gpu_dra_model::{Node, Pod};
+use gpu_dra_model::classes::GPU_CLASS;
+use gpu_dra_model::{Mode, Node, Pod};
+use gpu_dra_v1::mode_of;
 use k8s_openapi::api::resource::v1;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::runtime::WatchStreamExt;
@@ -39,10 +41,25 @@ pub async fn served_api(client: &Client) -> Result<DraApi> {
     api.context("cannot reach the API server")?.context(DraApi::NEITHER)
 }
 
+/// Who allocates. While the class that tells is missing, that is the scheduler.
+pub async fn chosen_mode(client: &Client, api: DraApi) -> Result<Mode> {
+    if api == DraApi::Classic {
+        return Ok(Mode::Controller);
+    }
+    let classes = Api::<Guarded<v1::DeviceClass>>::all(client.clone());
+    let named = ListParams::default().fields(&format!("metadata.name={GPU_CLASS}"));
+    let answer = tokio::time::timeout(DISCOVERY_TIMEOUT, classes.list(&named)).await;
+    let found = answer
+        .context("the API server does not answer in time")?
+        .context("cannot list DeviceClasses")?;
+    Ok(found.items.first().map(|it| mode_of(&it.object)).unwrap_or_default())
+}
+
 /// Watches all that an allocator reads, with the NodeAllocationStates of one namespace or of all.
 pub fn watch_all(
     client: &Client,
     api: DraApi,
+    mode: Mode,
     namespace: Option<&str>,
 ) -> impl Stream<Item = Result<Change>> + Unpin + use<> {
     let all = || client.clone();
@@ -70,7 +87,7 @@ pub fn watch_all(
         (Kind::ServerVersion, _) => server_versions(all()),
         (Kind::TaintRule, _) => stream::repeat(all()).then(taint_rules).flatten().boxed(),
     };
-    stream::select_all(Kind::of(api).iter().map(of_kind))
+    stream::select_all(Kind::of(api, mode).iter().map(of_kind))
 }
 
 trait Watched: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static {}
@@ -214,7 +231,7 @@ mod tests {
                 http::Response::builder().status(if fails { 503 } else { 404 }).body(Body::empty()),
             )
         });
-        let changes = watch_all(&Client::new(api_server, "ml"), DraApi::V1, None);
+        let changes = watch_all(&Client::new(api_server, "ml"), DraApi::V1, Mode::Scheduler, None);
         let is_news = |it: &Change| !matches!(it, Change::Listed(Kind::ServerVersion, _));
         let mut changes = changes.filter_map(|it| future::ready(it.ok().filter(is_news)));
 

@@ -5,11 +5,15 @@ use gpu_dra_crds::{Allocation, ClaimInfo};
 use k8s_openapi::api::core::v1::NodeSelector;
 use kube::api::ObjectMeta;
 
+use crate::classes::Mode;
 use crate::devices::DeviceClaim;
 use crate::key::{self, Key, Uid, Version};
 use crate::parameters::ParametersKind;
 use crate::pod::PodInfo;
 use crate::reason::{Cause, Reason};
+
+/// With this on a claim, Kubernetes clears its allocation when the last of its pods has ended.
+const KUBERNETES_FINALIZER: &str = "resource.kubernetes.io/delete-protection";
 
 #[derive(Clone, Default)]
 pub struct Claim {
@@ -26,7 +30,7 @@ pub struct Claim {
     pub refusal: Option<String>,
     /// It is allocated without waiting for a pod.
     pub immediate: bool,
-    /// With `parameters`, one way to ask. `device_claim` is the other.
+    /// Its ResourceClass. A claim without one says what it wants in `device_claim`.
     pub class: Option<String>,
     pub parameters: Option<Result<(ParametersKind, String), Cause>>,
     pub device_claim: DeviceClaim,
@@ -61,6 +65,10 @@ pub struct Class {
     /// The name of its DeviceClassParameters.
     pub parameters: Option<Result<String, Cause>>,
     pub expressions: Vec<String>,
+    /// Whether it is one of the two that we install, with no selector or configuration of an admin's.
+    pub is_as_installed: bool,
+    /// Whom its selectors leave the allocation to.
+    pub mode: Mode,
     /// The extended resource that it serves.
     pub resource: Option<String>,
     /// What the agent will refuse in its configuration.
@@ -137,8 +145,17 @@ impl Claim {
         }
     }
 
+    /// Whether the scheduler asks us about nodes for it. Otherwise it only takes or clears an allocation.
+    pub fn is_negotiated(&self) -> bool {
+        self.class.is_some()
+    }
+
+    pub fn finalizer(&self) -> &'static str {
+        if self.is_negotiated() { FINALIZER } else { KUBERNETES_FINALIZER }
+    }
+
     pub fn is_protected(&self) -> bool {
-        self.finalizers.iter().any(|finalizer| finalizer == FINALIZER)
+        self.finalizers.iter().any(|finalizer| finalizer == self.finalizer())
     }
 
     pub fn is_unallocated(&self) -> bool {

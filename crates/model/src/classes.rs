@@ -10,6 +10,20 @@ pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
 pub const MIG_CLASS: &str = "mig.nvidia.com";
 pub const MIG_RESOURCE_PREFIX: &str = "nvidia.com/mig-";
 
+/// A class's selector that leaves the scheduler nothing to pick. The controller passes over it.
+pub const LEFT_TO_CONTROLLER: &str = "false // gpu-dra-controller allocates";
+
+/// Who allocates. With `resource.k8s.io/v1`, that is the controller if [`GPU_CLASS`] has the selector
+/// [`LEFT_TO_CONTROLLER`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Mode {
+    Controller,
+    /// The engine only shows and explains what the scheduler does.
+    #[default]
+    Scheduler,
+}
+
 /// What NVIDIA's device plugin adds to the name of a resource that has replicas.
 pub const SHARED_SUFFIX: &str = ".shared";
 

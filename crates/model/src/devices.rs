@@ -6,7 +6,7 @@ use crate::reason::{Cause, Reason};
 use crate::taint::Toleration;
 
 /// The API's limit on the devices of one claim.
-const MOST_DEVICES: i64 = 32;
+pub const MOST_DEVICES: i64 = 32;
 
 #[derive(Clone, Debug, Default)]
 pub struct DeviceClaim {
@@ -36,6 +36,8 @@ pub enum DeviceAccess {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Alternative {
+    /// As an allocation writes it: `request`, or `request/alternative`.
+    pub name: String,
     pub class: String,
     pub selector: DeviceSelector,
     /// `None` for all that match on the node.

@@ -17,6 +17,7 @@ mod resources;
 mod taint;
 
 pub use claim::*;
+pub use classes::Mode;
 pub use constraints::{NodeConstraints, Violation};
 pub use devices::*;
 pub use k8s_openapi::api::core::v1::NodeSelector;

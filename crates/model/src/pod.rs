@@ -12,6 +12,8 @@ use crate::key::{self, Uid};
 use crate::resources::{HostNeeds, HostPort, Quantities, Resources};
 use crate::taint::Toleration;
 
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+
 gpu_dra_crds::resource! {
     /// A Pod, less what the controller does not read.
     Pod in "", "v1", "pods", NamespaceResourceScope {
@@ -33,6 +35,7 @@ wire! {
     pub struct PodSpec {
         node_name: String,
         priority: i32,
+        preemption_policy: String,
         containers: Vec<Container>,
         init_containers: Vec<Container>,
         resources: Requests,
@@ -40,13 +43,14 @@ wire! {
         node_selector: BTreeMap<String, String>,
         affinity: Affinity,
         tolerations: Vec<Toleration>,
-        topology_spread_constraints: Vec<Unread>,
+        topology_spread_constraints: Vec<Topology>,
         volumes: Vec<Volume>,
         resource_claims: Vec<ClaimEntry>,
         scheduling_gates: Vec<Gate>,
     }
     pub struct PodStatus {
         phase: String,
+        nominated_node_name: String,
         conditions: Vec<Condition>,
         resource_claim_statuses: Vec<ClaimStatus>,
         extended_resource_claim_status: Option<Unread>,
@@ -76,9 +80,10 @@ wire! {
         preferred_during_scheduling_ignored_during_execution: Vec<Unread>,
     }
     struct PodAffinity {
-        required_during_scheduling_ignored_during_execution: Vec<Unread>,
+        required_during_scheduling_ignored_during_execution: Vec<Topology>,
         preferred_during_scheduling_ignored_during_execution: Vec<Unread>,
     }
+    struct Topology { topology_key: String }
     struct Volume { persistent_volume_claim: Option<Unread>, ephemeral: Option<Unread> }
     struct ClaimEntry {
         name: String,
@@ -97,6 +102,9 @@ pub struct PodInfo {
     pub uid: Uid,
     pub created: i64,
     pub priority: i32,
+    pub may_preempt: bool,
+    /// Where the scheduler is making room for it.
+    pub nominated: Option<String>,
     /// The node that it is bound to.
     pub node: Option<String>,
     pub deleting: bool,
@@ -120,6 +128,10 @@ pub struct PodInfo {
     /// Affinities, spread or preferred nodes, which only the scheduler can weigh.
     pub has_scheduling_constraints: bool,
     pub has_volume_claims: bool,
+    /// The labels by which its affinities, spread and volumes tell nodes apart.
+    pub topology_keys: Vec<String>,
+    /// If it has anti-affinity or spread: the uid of its owner, whose other pods it probably avoids.
+    pub spreads_with: Option<Uid>,
     pub needs: HostNeeds,
     pub node_constraints: NodeConstraints,
 }
@@ -172,6 +184,7 @@ impl PodInfo {
             node: Some(spec.node_name.clone()).filter(|node| !node.is_empty()),
             deleting: metadata.deletion_timestamp.is_some(),
             needs: spec.needs(),
+            priority: spec.priority,
             ..Self::default()
         };
         // Of all other pods, only the room that they take matters.
@@ -186,8 +199,19 @@ impl PodInfo {
         let is_running = status.phase == "Running";
         let containers = || status.init_container_statuses.iter().chain(&status.container_statuses);
         let is_admitted = is_running || containers().next().is_some();
+        let has_volume_claims = spec.volumes.iter().any(|volume| *volume != Volume::default());
+        let spread = &spec.topology_spread_constraints;
+        let required = [&pod_affinity, &pod_anti_affinity]
+            .map(|it| &it.required_during_scheduling_ignored_during_execution);
+        let keys = required.into_iter().flatten().chain(spread).map(|it| it.topology_key.clone());
+        let spreads = !spread.is_empty() || pod_anti_affinity != PodAffinity::default();
+        let owner =
+            metadata.owner_references.iter().flatten().find(|it| it.controller == Some(true));
         Some(Self {
-            priority: spec.priority,
+            may_preempt: spec.preemption_policy != "Never",
+            nominated: Some(status.nominated_node_name).filter(|node| !node.is_empty()),
+            topology_keys: keys.chain(has_volume_claims.then(|| ZONE_LABEL.into())).collect(),
+            spreads_with: owner.filter(|_| spreads).map(|it| it.uid.clone()),
             gate: spec.scheduling_gates.into_iter().next().map(|it| it.name),
             is_admitted,
             is_being_created: is_admitted
@@ -207,7 +231,7 @@ impl PodInfo {
                 || pod_anti_affinity != PodAffinity::default()
                 || !node_affinity.preferred_during_scheduling_ignored_during_execution.is_empty()
                 || !spec.topology_spread_constraints.is_empty(),
-            has_volume_claims: spec.volumes.iter().any(|volume| *volume != Volume::default()),
+            has_volume_claims,
             node_constraints: NodeConstraints {
                 labels: spec.node_selector,
                 affinity: node_affinity.required_during_scheduling_ignored_during_execution,

@@ -5,9 +5,10 @@ use std::ops::Add;
 use crate::Gpu;
 use crate::gpu::{Access, FULL_LOAD};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Policy {
     /// Take the position that costs the cluster least of what it can still host.
+    #[default]
     Pack,
     /// Take the least loaded node and, on it, the least loaded GPU.
     Spread,

@@ -4,15 +4,6 @@ use k8s_openapi::api::resource::v1::DeviceRequest;
 
 use crate::names::GPU_CLASS;
 
-/// A device that a claim has admin access to.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Watched {
-    pub request: String,
-    pub name: String,
-    /// Its request stands for all GPUs of the node. Otherwise it gives this GPU, or this slice's.
-    pub is_every_gpu: bool,
-}
-
 /// Whether a request asks to watch whatever the node has. The scheduler's answer lacks the GPUs that
 /// are in MIG mode or out of service, which a monitor wants to see too.
 pub fn watches_every_gpu(request: &DeviceRequest) -> bool {

@@ -48,6 +48,14 @@ impl<'a> Catalog<'a> {
         self.0.get(name)
     }
 
+    /// Of a GPU, or of the slice of it with this profile and position.
+    pub fn name_of(&self, uuid: &str, cut: Option<(&str, Placement)>) -> Option<&str> {
+        let is_it = |it: &&Entry| {
+            it.gpu.uuid == uuid && it.cut.map(|(profile, at)| (&*profile.profile, at)) == cut
+        };
+        self.entries().find(is_it).map(|it| &*it.name)
+    }
+
     pub fn entries(&self) -> impl Iterator<Item = &Entry<'a>> {
         self.0.values()
     }

@@ -1,11 +1,14 @@
 //! The opaque configuration of a claim or a class.
 
 use gpu_dra_crds::{MpsConfig, Sharing, SharingStrategy, TimeSlice, TimeSlicingConfig};
+use gpu_dra_model::ParametersKind;
 use gpu_dra_model::sharing::{self, Shared};
+use k8s_openapi::api::resource::v1::DeviceClaim;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 const API_VERSION: &str = "resource.nvidia.com/v1beta1";
+const PARAMETERS_VERSION: &str = "gpu.resource.nvidia.com/v1alpha1";
 const GPU_KIND: &str = "GpuConfig";
 const MIG_KIND: &str = "MigDeviceConfig";
 const MPS_KEYS: [&str; 4] = [
@@ -33,8 +36,58 @@ pub struct Config {
     pub sharing: Sharing,
 }
 
+/// An entry that names claim parameters in the claim's namespace.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct ParametersReference {
+    api_version: String,
+    kind: String,
+    name: String,
+}
+
+impl ParametersReference {
+    /// As `opaque.parameters`.
+    pub fn to(kind: ParametersKind, name: &str) -> Value {
+        json!({"apiVersion": PARAMETERS_VERSION, "kind": kind.to_string(), "name": name})
+    }
+
+    /// `None` if the claim has no such entry.
+    pub fn in_claim(claim: &DeviceClaim) -> Option<Result<(ParametersKind, String), ConfigError>> {
+        let all = claim.config.iter().flatten().filter_map(|it| it.opaque.as_ref());
+        let ours = all.filter(|it| it.driver == crate::names::DRIVER).map(|it| &it.parameters.0);
+        let reference = ours.clone().find(|it| is_reference(it))?;
+        let read = || {
+            let Self { api_version, kind, name } = serde_path_to_error::deserialize(reference)?;
+            match kind.parse() {
+                _ if ours.count() > 1 => Err(ConfigError::BesideParameters),
+                Ok(kind) if api_version == PARAMETERS_VERSION => Ok((kind, name)),
+                _ => Err(ConfigError::UnknownParameters { kind, api_version }),
+            }
+        };
+        Some(read())
+    }
+}
+
+fn is_reference(parameters: &Value) -> bool {
+    parameters["kind"].as_str().is_some_and(|it| it.ends_with("ClaimParameters"))
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
+    #[error(
+        "claim parameters count only in a claim, and only where the controller allocates; use CEL \
+         selectors, or have an admin switch to controller mode"
+    )]
+    MisplacedParameters,
+    #[error(
+        "a claim that names parameters takes no other configuration; put its sharing into them"
+    )]
+    BesideParameters,
+    #[error(
+        "kind {kind:?} of {api_version:?} is unknown; use GpuClaimParameters, MigDeviceClaimParameters \
+         or ComputeInstanceClaimParameters of {PARAMETERS_VERSION}"
+    )]
+    UnknownParameters { kind: String, api_version: String },
     #[error(
         "gpu-dra cannot apply a {kind}: {purpose}, which needs NVIDIA's own DRA driver; remove it, \
          or use a node that runs that driver"
@@ -85,6 +138,9 @@ impl Config {
             UNSUPPORTED_KINDS.iter().find(|it| parameters["kind"] == it.0)
         {
             return Err(ConfigError::Unsupported { kind, purpose });
+        }
+        if is_reference(parameters) {
+            return Err(ConfigError::MisplacedParameters);
         }
         let OpaqueParameters { api_version, kind, sharing } =
             serde_path_to_error::deserialize(parameters)?;

@@ -1,12 +1,16 @@
-//! What the scheduler has given a claim, in the ledger's terms.
+//! What a claim has been given, in the ledger's terms.
 
-use gpu_dra_crds::{Allocation, ClaimInfo, Devices, Failure, NamedDevice, WholeGpu};
+use gpu_dra_crds::{
+    AllocatedClaim, Allocation, ClaimInfo, Devices, Failure, Handle, NamedDevice, WatchedDevice,
+    WholeGpu,
+};
 use k8s_openapi::api::resource::v1::{
     AllocationResult, DeviceAllocationConfiguration, DeviceRequestAllocationResult, ResourceClaim,
 };
 
-use crate::names::{DRIVER, is_pool_of};
-use crate::{Catalog, Config, ConfigError, DeviceReport, Entry, Watched, watches_every_gpu};
+use crate::allocation::handle_in;
+use crate::names::{DRIVER, is_pool_of, pool_name};
+use crate::{Catalog, Config, ConfigError, DeviceReport, Entry, watches_every_gpu};
 
 /// An error may quote a tenant's 10 KiB, and goes into the status that all claims of the node share.
 const LONGEST_ERROR: usize = 400;
@@ -22,7 +26,9 @@ pub struct Granted {
     pub pool: String,
     /// What the claim's status says of these devices.
     pub reported: Vec<DeviceReport>,
-    pub watched: Vec<Watched>,
+    pub watched: Vec<WatchedDevice>,
+    /// What it takes, if a ledger or a handle spells that out. Otherwise the names must be looked up.
+    spelled_out: Option<Result<Allocation, Failure>>,
     /// Those without admin access.
     results: Vec<DeviceRequestAllocationResult>,
     /// Those of classes come first, so that the last one that applies wins.
@@ -56,7 +62,7 @@ impl Granted {
         let (admin, results): (Vec<_>, Vec<_>) =
             results.into_iter().partition(|it| it.admin_access == Some(true));
         let requests = || claim.spec.devices.iter().flat_map(|it| &it.requests).flatten();
-        let watched = |result: DeviceRequestAllocationResult| Watched {
+        let watched = |result: DeviceRequestAllocationResult| WatchedDevice {
             is_every_gpu: requests().any(|it| it.name == result.request && watches_every_gpu(it)),
             request: result.request,
             name: result.device,
@@ -77,7 +83,34 @@ impl Granted {
         };
         let reported = reported.filter_map(DeviceReport::read).collect();
         let version = metadata.resource_version.clone().unwrap_or_default();
-        Some(Self { claim, version, node, pool, reported, watched, results, configs })
+        let spelled_out = configs.iter().find_map(handle_in).map(|handle| {
+            let unreadable = |error: gpu_dra_crds::HandleError| {
+                Refusal::InvalidConfig.because(error.to_string())
+            };
+            Handle::decode(handle).map(|it| it.allocation).map_err(unreadable)
+        });
+        Some(Self { claim, version, node, pool, reported, watched, spelled_out, results, configs })
+    }
+
+    /// What the node's ledger says of a claim.
+    pub fn of_entry(entry: AllocatedClaim, node: &str) -> Self {
+        let AllocatedClaim { claim_info: claim, mut allocation, .. } = entry;
+        let result = |it: &NamedDevice| DeviceRequestAllocationResult {
+            request: it.request.clone(),
+            device: it.name.clone(),
+            ..Default::default()
+        };
+        Self {
+            claim,
+            version: String::new(),
+            node: node.into(),
+            pool: pool_name(node),
+            reported: Vec::new(),
+            watched: std::mem::take(&mut allocation.watched).into(),
+            results: allocation.named.iter().map(result).collect(),
+            spelled_out: Some(Ok(allocation)),
+            configs: Vec::new(),
+        }
     }
 
     /// The names of the devices that it takes.
@@ -87,7 +120,7 @@ impl Granted {
 
     /// Whether it has admin access and nothing else.
     pub fn only_watches(&self) -> bool {
-        self.results.is_empty()
+        self.results.is_empty() && self.spelled_out.iter().flatten().all(Allocation::takes_nothing)
     }
 
     /// Whether `allocation` was made from this.
@@ -96,11 +129,16 @@ impl Granted {
             let mut named = allocation.named.iter();
             named.any(|it| it.name == result.device && it.request == request_of(result))
         };
-        self.results.len() == allocation.named.len() && self.results.iter().all(is_named)
+        self.spelled_out.is_none()
+            && self.results.len() == allocation.named.len()
+            && self.results.iter().all(is_named)
     }
 
     /// The devices that it takes and their settings, or why the claim cannot be served.
     pub fn allocation(&self, catalog: &Catalog) -> Result<Allocation, Failure> {
+        if let Some(devices) = &self.spelled_out {
+            return devices.clone();
+        }
         let mut found = Vec::new();
         for result in &self.results {
             let entry = self.entry(result, catalog)?;

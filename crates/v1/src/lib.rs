@@ -5,10 +5,12 @@
 
 mod abilities;
 mod admin;
+mod allocation;
 mod catalog;
 mod config;
 mod granted;
 mod health;
+mod mode;
 pub mod names;
 mod offer;
 mod pool;
@@ -17,11 +19,13 @@ mod report;
 mod taint_rule;
 
 pub use abilities::{Abilities, Counters};
-pub use admin::{Watched, watches_every_gpu};
+pub use admin::watches_every_gpu;
+pub use allocation::{Picked, allocation_result, on_node};
 pub use catalog::{Catalog, Entry};
-pub use config::{Config, ConfigError};
+pub use config::{Config, ConfigError, ParametersReference};
 pub use granted::{Granted, Refusal};
 pub use health::{Health, Healths, healths};
+pub use mode::{has_complete_ledger, mode_of};
 pub use offer::Offer;
 pub use pool::{SliceWrite, emptied_former_pool, slices, writes};
 pub use report::DeviceReport;

@@ -1,9 +1,10 @@
-//! Puts our reports into a claim, in the API's protobuf format.
+//! Changes a claim in the API's protobuf format.
 //!
-//! The API server refuses any change to an allocation, and compares the opaque parameters in it byte
-//! for byte. A patch, or a read as JSON, reformats them. Only protobuf brings them back as they were.
+//! The API server refuses any change to a spec or an allocation, and compares their opaque parameters
+//! byte for byte. A patch, or a read as JSON, reformats them. Only protobuf brings them back as they were.
 
 use k8s_openapi::api::resource::v1::AllocatedDeviceStatus;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use prost::encoding::{self, DecodeContext, WireType};
 use prost::{DecodeError, Message};
 
@@ -17,6 +18,9 @@ const ENVELOPE_OBJECT: u32 = 2;
 const CLAIM_METADATA: u32 = 1;
 const CLAIM_STATUS: u32 = 3;
 const METADATA_UID: u32 = 5;
+const METADATA_VERSION: u32 = 6;
+const METADATA_ANNOTATIONS: u32 = 12;
+const METADATA_FINALIZERS: u32 = 14;
 const STATUS_DEVICES: u32 = 4;
 const DEVICE_DRIVER: u32 = 1;
 
@@ -28,6 +32,16 @@ pub enum RewriteError {
     Malformed(#[from] DecodeError),
     #[error("the claim has been replaced by another of its name")]
     Replaced,
+    #[error("the claim has changed")]
+    Changed,
+}
+
+#[derive(Message)]
+struct MapEntry {
+    #[prost(string, tag = 1)]
+    key: String,
+    #[prost(string, tag = 2)]
+    value: String,
 }
 
 #[derive(Message)]
@@ -77,9 +91,7 @@ pub fn with_devices(
     uid: &str,
     devices: Vec<AllocatedDeviceStatus>,
 ) -> Result<Vec<u8>, RewriteError> {
-    let (envelope, claim) =
-        take(answer.strip_prefix(MAGIC).ok_or(RewriteError::OtherFormat)?, ENVELOPE_OBJECT)?;
-    let claim = claim.concat();
+    let (envelope, claim) = open(answer)?;
     if field(&field(&claim, CLAIM_METADATA)?, METADATA_UID)? != uid.as_bytes() {
         return Err(RewriteError::Replaced);
     }
@@ -94,9 +106,41 @@ pub fn with_devices(
         encoding::message::encode(STATUS_DEVICES, &Device::from(device), &mut status);
     }
     encoding::bytes::encode(CLAIM_STATUS, &status, &mut claim);
-    let mut request = [MAGIC, &envelope].concat();
-    encoding::bytes::encode(ENVELOPE_OBJECT, &claim, &mut request);
-    Ok(request)
+    Ok(wrap(&envelope, &claim))
+}
+
+/// The claim with the finalizers and the further annotations of `patch`, if it still has that version.
+pub fn with_metadata(answer: &[u8], patch: ObjectMeta) -> Result<Vec<u8>, RewriteError> {
+    let (envelope, claim) = open(answer)?;
+    let (mut claim, metadata) = take(&claim, CLAIM_METADATA)?;
+    let mut metadata = metadata.concat();
+    if field(&metadata, METADATA_VERSION)? != patch.resource_version.unwrap_or_default().as_bytes()
+    {
+        return Err(RewriteError::Changed);
+    }
+    if let Some(finalizers) = patch.finalizers {
+        metadata = take(&metadata, METADATA_FINALIZERS)?.0;
+        encoding::string::encode_repeated(METADATA_FINALIZERS, &finalizers, &mut metadata);
+    }
+    // Of a map's entries with one key, the last counts.
+    for (key, value) in patch.annotations.into_iter().flatten() {
+        encoding::message::encode(METADATA_ANNOTATIONS, &MapEntry { key, value }, &mut metadata);
+    }
+    encoding::bytes::encode(CLAIM_METADATA, &metadata, &mut claim);
+    Ok(wrap(&envelope, &claim))
+}
+
+/// The envelope, and the object in it.
+fn open(answer: &[u8]) -> Result<(Vec<u8>, Vec<u8>), RewriteError> {
+    let (envelope, object) =
+        take(answer.strip_prefix(MAGIC).ok_or(RewriteError::OtherFormat)?, ENVELOPE_OBJECT)?;
+    Ok((envelope, object.concat()))
+}
+
+fn wrap(envelope: &[u8], object: &Vec<u8>) -> Vec<u8> {
+    let mut request = [MAGIC, envelope].concat();
+    encoding::bytes::encode(ENVELOPE_OBJECT, object, &mut request);
+    request
 }
 
 fn field(message: &[u8], number: u32) -> Result<Vec<u8>, DecodeError> {

@@ -74,12 +74,28 @@ pub struct Allocation {
     /// With resource.k8s.io/v1: one entry for each whole GPU, then one for each slice.
     #[serde(default, skip_serializing_if = "is_default")]
     pub named: Box<[NamedDevice]>,
+    /// With resource.k8s.io/v1: the GPUs that the claim has admin access to. That takes nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub watched: Box<[WatchedDevice]>,
 }
 
-/// A device as the scheduler allocated it.
+/// A device that a claim has admin access to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct WatchedDevice {
+    /// Its name in the claim's allocation.
+    pub name: String,
+    /// The request of the claim that it serves.
+    pub request: String,
+    /// The request stands for all GPUs of the node. Otherwise it gives this GPU, or this slice's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_every_gpu: bool,
+}
+
+/// A device as a claim of resource.k8s.io/v1 names it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NamedDevice {
-    /// Its name in the node's ResourceSlices.
+    /// Its name in the claim's allocation.
     pub name: String,
     /// The request of the claim that it serves.
     pub request: String,
@@ -224,6 +240,10 @@ impl Allocation {
             || lies_in(other_uid, other, self)
             || trespasses(uid, self, other)
             || trespasses(other_uid, other, self)
+    }
+
+    pub fn takes_nothing(&self) -> bool {
+        self.gpu_uuids().next().is_none()
     }
 
     /// The UUID of every GPU that this takes all or part of.

@@ -115,6 +115,11 @@ impl NodeAllocationStateStatus {
         self.condition("Partitionable").is_none_or(|it| it.reason != "FeatureGateOff")
     }
 
+    /// Whether the scheduler may allocate the node's devices, so that nobody else can.
+    pub fn is_published(&self) -> bool {
+        self.condition(crate::names::SLICES_PUBLISHED).is_some()
+    }
+
     pub fn is_ready(&self) -> bool {
         self.condition(READY).is_some_and(|ready| ready.status == "True")
     }

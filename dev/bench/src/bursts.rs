@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use gpu_dra_crds::NodeAllocationState;
-use gpu_dra_e2e::build::pod;
-use gpu_dra_e2e::{Daemon, World, kind};
+use gpu_dra_e2e::{Daemon, Seen, World, kind};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
@@ -59,15 +58,13 @@ async fn create_all(
     goal: Goal,
 ) -> Result<Duration> {
     let world = world.new_namespace().await?;
-    for profile in PROFILES {
-        world.mig_template(profile).await?;
-    }
+    rig::add_templates(&world).await?;
     let (sightings, state) = match goal {
         Goal::Bound => (Sightings::bindings(&world).await?, "bound"),
         Goal::AskedAbout => (Sightings::contexts(&world).await?, "asked about"),
     };
     let create = async |number: usize| {
-        let pod = pod(&format!("p{number}"));
+        let pod = world.pod(&format!("p{number}"));
         let pod = pods[number].into_iter().fold(pod, |pod, profile| pod.template("c0", profile));
         world.create(pod).await.map(drop)
     };
@@ -134,10 +131,13 @@ async fn rounds(bench: &Bench, world: &World, title: &str) -> Result<Vec<Row>> {
         asked = asked.max(slices(&drawn));
         world.leave_nothing().await?;
         controller.stop().await?;
-        driverless.push(create_all(bench, world, &with_claims(&drawn), Goal::AskedAbout).await?);
+        let (pods, goal) = match world.is_v1() {
+            true => (vec![Some(rig::NO_DEVICE); drawn.len()], Goal::Bound),
+            false => (with_claims(&drawn), Goal::AskedAbout),
+        };
+        driverless.push(create_all(bench, world, &pods, goal).await?);
         world.leave_nothing().await?;
     }
-    let driverless = Samples::of(driverless).median();
     let plain = Samples::of(plain).median();
     let took = Samples::of(bursts.iter().map(|burst| burst.took)).median();
     let cpu = Samples::of(bursts.iter().map(|burst| burst.cpu)).median();
@@ -146,10 +146,15 @@ async fn rounds(bench: &Bench, world: &World, title: &str) -> Result<Vec<Row>> {
     let measured = format!("{}, {ratio:.1} times the {} without claims", time(took), time(plain));
     let typical = bursts.iter().min_by_key(|burst| burst.took.abs_diff(took));
     let fewest = asked.div_ceil(7);
+    let driverless = Samples::of(driverless).median();
+    let (most, alone) = match world.is_v1() {
+        true => (3.0, "With no controller, and claims for no device"),
+        false => (4.0, "With no controller, until the scheduler has asked about all"),
+    };
     Ok(vec![
-        Row::new(title, measured).target("at most 4 times", ratio <= 4.0),
+        Row::new(title, measured).target(format!("at most {most} times"), ratio <= most),
         Row::new(
-            "With no controller, until the scheduler has asked about all",
+            alone,
             format!("{}, {:.1} times", time(driverless), driverless.div_duration_f64(plain)),
         ),
         Row::new("Writes for the burst", typical.map_or("", |burst| &burst.writes)),
@@ -163,6 +168,29 @@ async fn rounds(bench: &Bench, world: &World, title: &str) -> Result<Vec<Row>> {
         )
         .target("at most 48", touched <= 48),
     ])
+}
+
+/// In one more burst, through a proxy that counts.
+async fn requests_per_pod(bench: &Bench, world: &World) -> Result<Row> {
+    let (drawn, controller) =
+        (draw(bench.size(PODS), 0), warm_controller(&world.with_proxies()).await?);
+    controller.proxy().forget_requests();
+    create_all(bench, world, &with_claims(&drawn), Goal::Bound).await?;
+    let each = controller.proxy().count(Seen::is_work) as f64 / drawn.len() as f64;
+    Ok(Row::new("The controller's requests per pod", format!("{each:.1}"))
+        .target("at most 4", each <= 4.0))
+}
+
+pub async fn in_controller_mode(bench: &Bench) -> Result<Vec<Row>> {
+    let (nodes, pods) = (bench.size(NODES), bench.size(PODS));
+    rig::on_stock(async |world| {
+        add_nodes(bench, world, nodes).await?;
+        let title = format!("Controller mode: {pods} pods at once on {nodes} nodes");
+        let mut rows = rounds(bench, world, &title).await?;
+        rows.push(requests_per_pod(bench, world).await?);
+        Ok(rows)
+    })
+    .await
 }
 
 pub async fn on_made_up_nodes(bench: &Bench) -> Result<Vec<Row>> {
@@ -185,16 +213,16 @@ pub async fn with_agents(bench: &Bench) -> Result<Vec<Row>> {
     .await
 }
 
-pub async fn at_scale(bench: &Bench) -> Result<Vec<Row>> {
+pub async fn at_scale(bench: &Bench, is_v1: bool) -> Result<Vec<Row>> {
     const PODS_PER_NODE: usize = 5;
     let measure = async |nodes: usize| {
-        on_cluster(0, async |world| {
+        let experiment = async |world: &World| {
             add_nodes(bench, world, nodes).await?;
             let controller = warm_controller(world).await?;
             let burst = burst(bench, world, &controller, &draw(nodes * PODS_PER_NODE, 0)).await?;
             Ok((burst.cpu / (nodes * PODS_PER_NODE) as u32, burst))
-        })
-        .await
+        };
+        if is_v1 { rig::on_stock(experiment).await } else { on_cluster(0, experiment).await }
     };
     let (few, many) = (bench.size(100), bench.size(1000));
     let ((cpu_on_few, _), (cpu, large)) = (measure(few).await?, measure(many).await?);

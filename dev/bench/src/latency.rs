@@ -34,9 +34,7 @@ async fn time_to_bind(world: &World, bound: &Sightings, name: &str, pod: Pod) ->
 
 /// Applies the templates that [`bind`] names, and watches for bindings.
 async fn prepare_to_bind(world: &World) -> Result<Sightings> {
-    for profile in PROFILES {
-        world.mig_template(profile).await?;
-    }
+    rig::add_templates(world).await?;
     Sightings::bindings(world).await
 }
 
@@ -108,6 +106,51 @@ pub async fn one_at_a_time_on_v1(bench: &Bench) -> Result<Vec<Row>> {
         ])
     })
     .await
+}
+
+pub async fn one_at_a_time_in_controller_mode(bench: &Bench) -> Result<Vec<Row>> {
+    let (nodes, pods) = (bench.size(128).max(4), bench.size(21));
+    let prepare = async |world: &World| {
+        add_nodes(bench, world, nodes).await?;
+        warm_controller(world).await?;
+        prepare_to_bind(world).await
+    };
+    let [plain, floor, one, three] = rig::on_stock(async |world| {
+        let (bound, mut times) = (prepare(world).await?, [const { Vec::new() }; 4]);
+        let mut mix = MIX.iter().cycle().map(|&index| PROFILES[index]);
+        // In turns, so that all see the machine at the same speed.
+        for number in 0..pods {
+            let [one, three] = [1, 3].map(|count| Vec::from_iter(mix.by_ref().take(count)));
+            for (kind, claims) in [vec![], vec![rig::NO_DEVICE], one, three].iter().enumerate() {
+                // The last pod's Events would count against this one.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                times[kind].push(bind(world, &bound, &format!("p{kind}-{number}"), claims).await?);
+            }
+        }
+        Ok(times.map(Samples::of))
+    })
+    .await?;
+    let by_scheduler =
+        async |world: &World| bind_series(bench, world, &prepare(world).await?, 1, pods).await;
+    let theirs = on_version(Version::V1_34, 0, by_scheduler).await?;
+    let row =
+        |work: &str, of: &Samples<Duration>, against: &Samples<Duration>, most: Option<f64>| {
+            let ratio = of.median().div_duration_f64(against.median());
+            let row = Row::new(work, format!("{of}, {ratio:.1} times"));
+            most.into_iter()
+                .fold(row, |row, most| row.target(format!("{most} times"), ratio <= most))
+        };
+    Ok(vec![
+        Row::new(
+            format!("Controller mode: one pod at a time, {nodes} nodes, no claim"),
+            plain.to_string(),
+        ),
+        row("Kubernetes alone, with a claim for no device", &floor, &plain, None),
+        row("With 1 claim", &one, &plain, Some(5.0)),
+        row("With 3 claims, against 1", &three, &one, Some(1.5)),
+        Row::new("With 1 claim in scheduler mode", theirs.to_string())
+            .target("slower", theirs.median() > one.median()),
+    ])
 }
 
 pub async fn requests(bench: &Bench) -> Result<Vec<Row>> {

@@ -2,6 +2,7 @@
 
 mod agent;
 mod bursts;
+mod engine;
 mod handover;
 mod latency;
 mod planner;
@@ -48,23 +49,28 @@ struct Bench {
 
 type Experiment = fn(&Bench) -> LocalBoxFuture<'_, Result<Vec<Row>>>;
 
-const EXPERIMENTS: [(&str, Experiment); 16] = [
+const EXPERIMENTS: [(&str, Experiment); 21] = [
     ("latency", |bench| Box::pin(latency::one_at_a_time(bench))),
     ("latency-v1", |bench| Box::pin(latency::one_at_a_time_on_v1(bench))),
+    ("latency-controller", |bench| Box::pin(latency::one_at_a_time_in_controller_mode(bench))),
     ("requests", |bench| Box::pin(latency::requests(bench))),
     ("burst", |bench| Box::pin(bursts::on_made_up_nodes(bench))),
+    ("burst-controller", |bench| Box::pin(bursts::in_controller_mode(bench))),
     ("burst-agents", |bench| Box::pin(bursts::with_agents(bench))),
     ("freed", |bench| Box::pin(latency::freed_slice(bench))),
-    ("scale", |bench| Box::pin(bursts::at_scale(bench))),
+    ("scale", |bench| Box::pin(bursts::at_scale(bench, false))),
+    ("scale-controller", |bench| Box::pin(bursts::at_scale(bench, true))),
     ("one-free-node", |bench| Box::pin(latency::one_free_node(bench))),
     ("handover", |bench| Box::pin(handover::measure(bench))),
     ("prepare", |bench| Box::pin(agent::prepare(bench))),
     ("slow-gpu", |bench| Box::pin(agent::slow_gpu(bench))),
     ("container-start", |bench| Box::pin(agent::container_start(bench, Version::V1_30))),
     ("container-start-v1", |bench| Box::pin(agent::container_start(bench, Version::V1_34))),
+    ("engine", |bench| Box::pin(async { engine::decisions(bench) })),
     ("planner", |_| Box::pin(async { Ok(planner::timings()) })),
     ("packing", |bench| Box::pin(async { planner::packing(bench) })),
     ("packing-v1", |bench| Box::pin(scheduler::packing(bench))),
+    ("packing-controller", |bench| Box::pin(scheduler::packing_in_controller_mode(bench))),
 ];
 
 impl Bench {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use futures::{StreamExt, TryStreamExt, stream};
-use gpu_dra_e2e::build::{Claim, claim, mig_parameters};
+use gpu_dra_e2e::build::{Claim, claim, mig_parameters, v1};
 use gpu_dra_e2e::{Daemon, Site, Version, World, kind};
 use gpu_dra_v1::names;
 use nvml_sim::{Spec, models};
@@ -20,6 +20,9 @@ pub const PATIENCE: Duration = Duration::from_secs(600);
 pub const PROFILES: [&str; 3] = ["1g.10gb", "2g.20gb", "3g.40gb"];
 /// Indexes into [`PROFILES`], in the ratio 4:2:1.
 pub const MIX: [usize; 7] = [0, 1, 0, 2, 0, 1, 0];
+/// A template of claims for no device. The scheduler allocates those itself, at the least cost that a
+/// claim can have.
+pub const NO_DEVICE: &str = "no-device";
 /// Requests in flight while many objects are created.
 const CREATORS: usize = 16;
 
@@ -41,7 +44,16 @@ pub async fn on_version<T>(
     kubelets: u8,
     experiment: impl AsyncFnOnce(&World) -> Result<T>,
 ) -> Result<T> {
-    let site = Arc::new(Site::start(version, kubelets).await?);
+    on_site(Site::start(version, kubelets).await?, experiment).await
+}
+
+/// The same on Kubernetes 1.34 with no feature gate, in controller mode.
+pub async fn on_stock<T>(experiment: impl AsyncFnOnce(&World) -> Result<T>) -> Result<T> {
+    on_site(Site::start_stock(0).await?, experiment).await
+}
+
+async fn on_site<T>(site: Site, experiment: impl AsyncFnOnce(&World) -> Result<T>) -> Result<T> {
+    let site = Arc::new(site);
     let world = World::new(site.clone()).await?.without_proxies().with_patience(PATIENCE);
     let result = match experiment(&world).await {
         Ok(value) => world.finish().await.map(|()| value),
@@ -74,6 +86,17 @@ pub async fn warm_controller(world: &World) -> Result<Daemon> {
     world.bound("warm-up").await?;
     world.leave_nothing().await?;
     Ok(controller)
+}
+
+/// Applies the templates that pods name: those of [`PROFILES`], and on v1 [`NO_DEVICE`].
+pub async fn add_templates(world: &World) -> Result<()> {
+    for profile in PROFILES {
+        world.mig_template(profile).await?;
+    }
+    if world.is_v1() {
+        world.apply(v1::claim(NO_DEVICE).template()).await?;
+    }
+    Ok(())
 }
 
 /// Waits until the controller has made the class for plain requests of `profile`, and returns the

@@ -1,11 +1,11 @@
-//! How well the real scheduler packs on `resource.k8s.io/v1`, where it takes the first device that
-//! fits and the driver chooses only their order.
+//! How well a real cluster packs on `resource.k8s.io/v1`. The scheduler takes the first device that
+//! fits, so in its mode the driver chooses only their order.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use gpu_dra_crds::Slice;
 use gpu_dra_e2e::build::{node, v1};
 use gpu_dra_e2e::{Version, World, kind, made_up_slices, made_up_status};
@@ -16,7 +16,7 @@ use planner_bench::packing::{self, Arrival, GPUS_PER_NODE, MIXES, Mix};
 use serde_json::json;
 
 use crate::Bench;
-use crate::rig::on_version;
+use crate::rig::{on_stock, on_version};
 use crate::sightings::Sightings;
 use crate::table::Row;
 
@@ -32,6 +32,8 @@ enum Order {
     Ours,
     /// By GPU, then by position.
     Ascending,
+    /// Nothing is published, and the controller picks.
+    Planned,
 }
 
 pub async fn packing(bench: &Bench) -> Result<Vec<Row>> {
@@ -57,13 +59,32 @@ pub async fn packing(bench: &Bench) -> Result<Vec<Row>> {
     .await
 }
 
+/// Each mix has a cluster to itself, since a controller learns from all demand that it sees.
+pub async fn packing_in_controller_mode(bench: &Bench) -> Result<Vec<Row>> {
+    let requests = bench.size(REQUESTS).max(FEWEST_REQUESTS);
+    let measure = async |&mix: &Mix| {
+        let stream = packing::stream(mix, GPUS, packing::SEEDS.start, requests);
+        let run = async |world: &World| {
+            Lane::open(world, mix, Order::Planned).await?.run(&stream, &|| {}).await
+        };
+        let (ours, planner) =
+            (on_stock(run).await?, packing::turned_away_by_planner(mix, GPUS, &stream));
+        let work = format!("Controller mode, turned away from {GPUS} GPUs: {mix}");
+        Ok(Row::new(work, format!("{ours:.1}% (classic planner {planner:.1}%)"))
+            .target("within 0.5 points", ours <= planner + 0.5))
+    };
+    join_all(MIXES[..3].iter().map(measure)).await.into_iter().collect()
+}
+
 /// Nodes and a namespace that serve one stream, one request at a time.
 struct Lane {
     world: World,
     profiles: Vec<&'static str>,
     /// What each published device is, by pool and name.
     devices: BTreeMap<(String, String), Slice>,
+    /// Bindings, and the scheduler's refusals if it allocates.
     verdicts: Sightings,
+    explanations: Sightings,
     deletions: Sightings,
 }
 
@@ -72,10 +93,16 @@ impl Lane {
         let (world, mut devices) = (world.new_namespace().await?, BTreeMap::new());
         for number in 0..NODES {
             let name = format!("{}-{number}", world.namespace());
-            world.create(node(&name).label(LANE_LABEL, world.namespace())).await?;
+            let node = node(&name).label(LANE_LABEL, world.namespace());
             let status = made_up_status(&name, &Spec::new().mig_gpus(GPUS_PER_NODE, mix.model));
-            let catalog = Catalog::of(&status);
-            for mut slice in made_up_slices(&name, &status, true) {
+            let (catalog, mut slices) = (Catalog::of(&status), Vec::new());
+            if order == Order::Planned {
+                world.add_node_reporting(node, &status).await?;
+            } else {
+                world.create(node).await?;
+                slices = made_up_slices(&name, &status, true);
+            }
+            for mut slice in slices {
                 let listed = slice.spec.devices.get_or_insert_default();
                 let place = |device: &str| {
                     let entry = catalog.get(device)?;
@@ -94,11 +121,18 @@ impl Lane {
         let lane = Self {
             profiles: packing::plain_profiles(mix.model).iter().map(|it| it.name).collect(),
             devices,
-            verdicts: Sightings::verdicts(&world).await?,
+            verdicts: match order {
+                Order::Planned => Sightings::bindings(&world).await?,
+                _ => Sightings::verdicts(&world).await?,
+            },
+            explanations: Sightings::explained_pods(&world).await?,
             deletions: Sightings::claim_deletions(&world).await?,
             world,
         };
-        lane.warm_up().await?;
+        match order {
+            Order::Planned => drop(lane.world.start_controller(&[]).await?),
+            _ => lane.warm_up().await?,
+        }
         Ok(lane)
     }
 
@@ -141,7 +175,10 @@ impl Lane {
 
     async fn admit(&self, name: &str, profile: &str) -> Result<Option<&Slice>> {
         self.submit(name, profile).await?;
-        self.verdicts.of(name).await?;
+        tokio::select! {
+            seen = self.verdicts.of(name) => seen?,
+            seen = self.explanations.of(name) => seen?,
+        };
         let claim = self.world.get(kind::V1_CLAIM, name).await?;
         let result = &claim["status"]["allocation"]["devices"]["results"][0];
         let key = |field: &str| result[field].as_str().map(str::to_owned);
@@ -149,11 +186,21 @@ impl Lane {
         key("pool").zip(key("device")).map(known).transpose()
     }
 
-    /// The scheduler sees claims in order, so it knows of this release before the next request.
+    /// Whoever allocates sees claims in order, so it knows of this release before the next request.
     async fn release(&self, name: &str) -> Result<()> {
         self.world.delete_within(kind::POD, name, 0).await?;
         self.world.delete(kind::V1_CLAIM, name).await?;
-        self.deletions.of(name).await.map(drop)
+        self.deletions.of(name).await?;
+        let is_erased = async || {
+            let states = self.world.cluster().objects().list(kind::NODE_STATE).await?;
+            let ledgers = states.iter().filter_map(|it| it["spec"]["allocatedClaims"].as_object());
+            ensure!(
+                ledgers.flatten().all(|(_, it)| it["claimInfo"]["name"] != name),
+                "it is there"
+            );
+            Ok(())
+        };
+        self.world.until(&format!("{name} to leave its ledger"), is_erased).await
     }
 }
 

@@ -75,6 +75,20 @@ impl Sightings {
         Self::start::<k8s_openapi::api::core::v1::Event>(world, config, |_| true).await
     }
 
+    /// The same for any pod, by the pod's name.
+    pub async fn explained_pods(world: &World) -> Result<Self> {
+        let about = |event| match event {
+            Event::<k8s_openapi::api::core::v1::Event>::Apply(it) => it.involved_object.name,
+            _ => None,
+        };
+        Self::of_events(
+            world,
+            watcher::Config::default().fields("source=gpu-dra-controller"),
+            about,
+        )
+        .await
+    }
+
     async fn start<K>(world: &World, config: watcher::Config, meets: fn(&K) -> bool) -> Result<Self>
     where
         K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,

@@ -19,15 +19,18 @@ struct Options {
     #[arg(long)]
     keep: bool,
     /// The version of Kubernetes: 1.27 to 1.30 for classic DRA, or 1.34 for resource.k8s.io/v1.
-    #[arg(long, default_value_t)]
+    #[arg(long, default_value_t = Version::V1_34)]
     kubernetes: Version,
+    /// On 1.34, let the scheduler allocate, with the feature gates that it needs.
+    #[arg(long)]
+    scheduler_mode: bool,
 }
 
 fn main() -> Result<()> {
     dev_cluster::run_helper_if_asked();
     let options = Options::parse();
     tokio::runtime::Runtime::new()?.block_on(async {
-        let site = Arc::new(start(options.kubernetes).await?);
+        let site = Arc::new(start(options.kubernetes, options.scheduler_mode).await?);
         let mut interrupt = signal(SignalKind::interrupt())?;
         let result = tokio::select! {
             result = show(site.clone(), options.keep) => result,
@@ -38,15 +41,19 @@ fn main() -> Result<()> {
     })
 }
 
-async fn start(version: Version) -> Result<Site> {
+async fn start(version: Version, scheduler_mode: bool) -> Result<Site> {
     ensure!(
         version.has_classic_dra() || version.has_v1_dra(),
         "Kubernetes {version} serves no DRA API that gpu-dra speaks; use --kubernetes 1.30 or 1.34"
     );
+    let start = async |kubelets| match version.has_v1_dra() && !scheduler_mode {
+        true => Site::start_stock(kubelets).await,
+        false => Site::start(version, kubelets).await,
+    };
     let full = format!("Starting Kubernetes {version} with two nodes");
-    match step(&full, Site::start(version, 2)).await {
+    match step(&full, start(2)).await {
         Err(error) if error.is::<Unavailable>() => {
-            let site = step("Starting its control plane alone", Site::start(version, 0)).await?;
+            let site = step("Starting its control plane alone", start(0)).await?;
             println!("Running without kubelets, since {error}.");
             println!("Pods are bound and MIG instances are made, but no container starts.");
             Ok(site)
@@ -66,11 +73,12 @@ async fn show(site: Arc<Site>, keep: bool) -> Result<()> {
     .await?;
     let examples = if world.is_v1() { "manifests/examples/v1" } else { "manifests/examples" };
     let rows = step(&format!("Running the pods of {examples}"), async {
-        if world.is_v1() {
+        if world.site().scheduler_allocates() {
             // Both steps avoid a fault of the scheduler that docs/kubernetes.md describes.
             world.profile_classes().await?;
             world.apply_all(manifests::read(format!("{examples}/partitioned-gpu.yaml"))?).await?;
             world.bound("assistant").await?;
+            world.apply_all(manifests::read(format!("{examples}/scheduler-mode"))?).await?;
         }
         world.apply_all(manifests::read(examples)?).await?;
         containers(&world).await

@@ -34,6 +34,7 @@ pub fn helm() -> Result<Command> {
 pub const CLASSIC: [&str; 2] = ["--kube-version=1.30.0", "--api-versions=resource.k8s.io/v1alpha2"];
 /// The same for `resource.k8s.io/v1`.
 pub const V1: [&str; 2] = ["--kube-version=1.34.0", "--api-versions=resource.k8s.io/v1"];
+pub const SCHEDULER_MODE: &str = "--set=allocator=scheduler";
 
 /// `helm template`, for the namespace `gpu-dra` unless `flags` say otherwise.
 pub fn render(chart: &Path, cluster: &[&str], flags: &[&str]) -> Result<String> {
@@ -56,7 +57,7 @@ pub fn package(repository: &Repository) -> Result<Archive> {
 pub fn install_yaml(chart: &Path, cluster: &[&str], versions: &str) -> Result<String> {
     let objects = render(chart, cluster, &["--no-hooks"])?;
     Ok(format!(
-        "# gpu-dra for Kubernetes {versions}, rendered from its Helm chart with the default values.\n\
+        "# gpu-dra for Kubernetes {versions}, rendered from its Helm chart.\n\
          {INSTALL_YAML_HEAD}{objects}"
     ))
 }

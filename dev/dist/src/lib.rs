@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use dev_cluster::tools::{architecture, sha256};
 
 use archive::Archive;
-pub use chart::{CLASSIC, V1, helm, render};
+pub use chart::{CLASSIC, SCHEDULER_MODE, V1, helm, render};
 pub use image::Repository;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -32,7 +32,9 @@ pub struct Release {
     pub image: PathBuf,
     pub chart: PathBuf,
     pub install_yaml: PathBuf,
+    /// For scheduler mode, which is what this file has always installed.
     pub install_v1_yaml: PathBuf,
+    pub install_v1_controller_yaml: PathBuf,
     pub plugin: PathBuf,
     /// Of the others, for `sha256sum --check`.
     pub checksums: PathBuf,
@@ -49,16 +51,22 @@ impl Release {
             chart: output.join(format!("gpu-dra-{VERSION}.tgz")),
             install_yaml: output.join("install.yaml"),
             install_v1_yaml: output.join("install-v1.yaml"),
+            install_v1_controller_yaml: output.join("install-v1-controller.yaml"),
             plugin: output.join(format!("kubectl-gpu-{VERSION}-{platform}.tar.gz")),
             checksums: output.join("SHA256SUMS"),
         };
         image::build(programs, repository)?.write(&release.image)?;
         chart::package(repository)?.write_gzipped(&release.chart)?;
         for (file, cluster, versions) in [
-            (&release.install_yaml, CLASSIC, "1.27 to 1.30"),
-            (&release.install_v1_yaml, V1, "1.34 and later"),
+            (&release.install_yaml, &CLASSIC[..], "1.27 to 1.30"),
+            (
+                &release.install_v1_yaml,
+                &[V1[0], V1[1], SCHEDULER_MODE],
+                "1.34 and later in scheduler mode",
+            ),
+            (&release.install_v1_controller_yaml, &V1, "1.34 and later in controller mode"),
         ] {
-            fs::write(file, chart::install_yaml(&release.chart, &cluster, versions)?)?;
+            fs::write(file, chart::install_yaml(&release.chart, cluster, versions)?)?;
         }
 
         let mut plugin = Archive::default();
@@ -75,7 +83,14 @@ impl Release {
         Ok(release)
     }
 
-    pub fn files(&self) -> [&PathBuf; 5] {
-        [&self.image, &self.chart, &self.install_yaml, &self.install_v1_yaml, &self.plugin]
+    pub fn files(&self) -> [&PathBuf; 6] {
+        [
+            &self.image,
+            &self.chart,
+            &self.install_yaml,
+            &self.install_v1_yaml,
+            &self.install_v1_controller_yaml,
+            &self.plugin,
+        ]
     }
 }

@@ -7,7 +7,7 @@ use gpu_dra_agent::{
     Agent, Checkpoint, Config, Device, Driver, Event, GpuResult, GpuStep, LiveClaim, NodeSettings,
     Now, Step, StepError, StepResult, Stored,
 };
-use gpu_dra_crds::NodeAllocationState;
+use gpu_dra_crds::{DraApi, NodeAllocationState};
 use gpu_dra_nvml::{Error, ErrorKind};
 use gpu_dra_sharing::Settings;
 
@@ -68,6 +68,7 @@ impl World {
         let mut config = Config::new(&node.name, &node.boots.to_string());
         (config.existing_mig, config.fault_hold) = (self.existing_mig, Duration::from_secs(15));
         config.follows_layouts = node.labels.layout.is_some();
+        config.dra_api = Some(if self.api.is_v1 { DraApi::V1 } else { DraApi::Classic });
         let agent =
             Agent::new(config, Stored { checkpoint: node.checkpoint.clone(), damage: None });
         let pid = Pid { node: index, id: self.clock.serial() };
@@ -79,6 +80,10 @@ impl World {
             unflushed: None,
         });
         let state = self.api.states.get(&node.name).cloned();
+        if self.api.is_v1 {
+            self.tell(pid, Event::Mode(gpu_dra_model::Mode::Controller));
+            self.tell(pid, Event::Slices(Vec::new()));
+        }
         self.show_state(index, state.map(Box::new));
         self.show_labels(index);
         self.show_layouts(index);
@@ -313,6 +318,12 @@ impl World {
         };
         let reply = if is_lost { Err(StepError::Failed("timed out".into())) } else { Ok(()) };
         match step {
+            Step::ReadClaim { ticket, claim } if self.api.is_v1 => {
+                let state =
+                    self.api.states.get(name).cloned().ok_or(StepError::Failed("not found".into()));
+                let live = state.and_then(|it| LiveClaim::in_ledger(it, &claim, name));
+                Event::ClaimRead { ticket, result: reach.and(reply).and(live) }
+            }
             Step::ReadClaim { ticket, claim } => {
                 let live = LiveClaim::of(self.api.claims.get(&claim.name), &claim.uid, name);
                 let result =

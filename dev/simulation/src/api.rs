@@ -27,6 +27,8 @@ pub(crate) struct Api {
     /// What the watches have yet to be told.
     pub changes: Vec<(Kind, Change)>,
     pub away_until: Duration,
+    /// Whether it serves `resource.k8s.io/v1`. Claims are stored in the classic form all the same.
+    pub is_v1: bool,
     pub ignores_versions: bool,
     version: u64,
 }
@@ -39,6 +41,8 @@ pub(crate) struct Pod {
     pub claims: Vec<(String, String)>,
     /// It has a wish that only the scheduler can weigh.
     pub has_scheduling_constraints: bool,
+    /// What the scheduler last said, on `resource.k8s.io/v1`.
+    pub turned_down: Option<&'static str>,
 }
 
 /// An object of a kind that changes.
@@ -77,7 +81,10 @@ impl From<Pod> for Object {
             "resourceClaims": pod.claims.iter().map(entry).collect::<Vec<_>>(),
             "topologySpreadConstraints": vec![json!({}); pod.has_scheduling_constraints.into()],
         });
-        gpu_dra_model::Pod { metadata: pod.metadata, spec: parse(spec), ..Default::default() }
+        let condition =
+            |message| json!({"type": "PodScheduled", "status": "False", "message": message});
+        let status = json!({"conditions": Vec::from_iter(pod.turned_down.map(condition))});
+        gpu_dra_model::Pod { metadata: pod.metadata, spec: parse(spec), status: parse(status) }
             .into()
     }
 }
@@ -196,6 +203,10 @@ impl Api {
                 self.patch(&claim.name, verb, |api, mut claim: ResourceClaim, patch| {
                     let old = claim.clone();
                     match verb {
+                        Verb::PatchStatus(_) if api.is_v1 => {
+                            claim.status =
+                                merged(&claim.status, &crate::v1::classic_patch(&patch["status"]))
+                        }
                         Verb::PatchStatus(_) => {
                             claim.status = merged(&claim.status, &patch["status"])
                         }
@@ -217,6 +228,10 @@ impl Api {
                 self.patch(node, verb, |api, state: NodeAllocationState, patch| {
                     Ok(api.put(NodeAllocationState {
                         spec: merged(&state.spec, &patch["spec"]),
+                        metadata: ObjectMeta {
+                            resource_version: state.metadata.resource_version.clone(),
+                            ..merged(&state.metadata, &patch["metadata"])
+                        },
                         ..state
                     }))
                 })

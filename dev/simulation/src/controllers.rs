@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use gpu_dra_crds::DraApi;
 use gpu_dra_engine::Target;
 use gpu_dra_kube::{Allocator, Call, Change, Kind, Reply};
 
-use crate::describe;
 use crate::promises::{Promise, Verdict};
 use crate::world::World;
+use crate::{describe, v1};
 
 pub(crate) struct Controller {
     allocator: Allocator,
@@ -28,13 +29,14 @@ impl World {
     pub fn start_controller(&mut self) {
         let id = self.clock.serial();
         note!(self, "controller {id} starts");
-        let allocator = Allocator::new(gpu_dra_crds::DraApi::Classic, self.settings.clone());
+        let api = if self.api.is_v1 { DraApi::V1 } else { DraApi::Classic };
+        let allocator = Allocator::new(api, self.settings.clone());
         let watches = BTreeMap::new();
         self.controllers.insert(
             id,
             Controller { allocator, frozen_until: Duration::ZERO, watches, alarm: None },
         );
-        for &kind in Kind::of(gpu_dra_crds::DraApi::Classic) {
+        for &kind in Kind::of(api, self.settings.mode) {
             self.clock.soon(move |world| {
                 world.relist(id, kind);
                 Ok(())
@@ -68,6 +70,7 @@ impl World {
             self.clock.at(time, move |world| world.deliver(id, kind));
         } else if let Some(change) = watch.pending.pop_front() {
             note!(self, "controller {id} sees {}", describe::change(&change));
+            let change = if self.api.is_v1 { v1::served_change(change) } else { change };
             controller.allocator.observe(change, self.clock.now);
             self.let_controller_decide(id);
         }
@@ -141,6 +144,10 @@ impl World {
 
     fn answer(&mut self, id: u64, target: Target, reply: Reply) {
         let time = self.clock.now + self.clock.delay();
+        let reply = match reply {
+            Reply::Object(object) if self.api.is_v1 => Reply::Object(v1::served(object)),
+            other => other,
+        };
         self.when_awake(id, time, move |controller, now| {
             controller.allocator.completed(&target, reply, now);
             true

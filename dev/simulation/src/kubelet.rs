@@ -153,6 +153,7 @@ impl World {
             claim.status.allocation.iter().flat_map(|allocation| &allocation.resource_handles);
         let handle = handles
             .next()
+            .filter(|_| !self.api.is_v1)
             .and_then(|handle| decode_handle(&handle.data).expect("the agent reads every handle"));
         let (name, uid) = (name_of(&claim.metadata).into(), uid_of(&claim.metadata).into());
         let (call, claim) =

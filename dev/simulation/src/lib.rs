@@ -31,6 +31,7 @@ mod operator;
 mod promises;
 mod scheduler;
 mod sharing;
+mod v1;
 mod workload;
 mod world;
 
@@ -48,6 +49,17 @@ pub enum Sabotage {
     NoVersionFence,
     /// The disk confirms a checkpoint before it is durable, so the hardware changes first.
     CheckpointLast,
+}
+
+/// What a run of schedules is played with.
+#[derive(Clone, Copy, Debug, Default, clap::Args)]
+pub struct Variant {
+    /// Play resource.k8s.io/v1 in controller mode, and not classic DRA
+    #[arg(long)]
+    pub v1: bool,
+    /// Take a safeguard out of the model, after which schedules must fail
+    #[arg(long)]
+    pub sabotage: Option<Sabotage>,
 }
 
 /// What happened in schedules that kept all promises.
@@ -80,27 +92,27 @@ impl fmt::Display for Failure {
         let Self { seed, promise, detail } = self;
         write!(
             f,
-            "seed {seed} breaks {promise:?}: {detail}; replay it with `cargo run -p simulation -- --replay {seed}`"
+            "seed {seed} breaks {promise:?}: {detail}; replay it with `cargo run -p simulation -- --replay {seed}` and the same flags"
         )
     }
 }
 
 /// Runs one schedule.
-pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Result<Tally, Failure> {
-    play(seed, sabotage, None).0
+pub fn run(seed: u64, variant: Variant) -> Result<Tally, Failure> {
+    play(seed, variant, None).0
 }
 
 /// Runs one schedule, and also returns a line for each thing that happened.
-pub fn replay(seed: u64, sabotage: Option<Sabotage>) -> (Result<Tally, Failure>, Vec<String>) {
-    play(seed, sabotage, Some(Vec::new()))
+pub fn replay(seed: u64, variant: Variant) -> (Result<Tally, Failure>, Vec<String>) {
+    play(seed, variant, Some(Vec::new()))
 }
 
 fn play(
     seed: u64,
-    sabotage: Option<Sabotage>,
+    variant: Variant,
     trace: Option<Vec<String>>,
 ) -> (Result<Tally, Failure>, Vec<String>) {
-    let mut world = world::World::new(seed, sabotage, trace);
+    let mut world = world::World::new(seed, variant, trace);
     let panicked = |_| Err(Promise::NoPanic.broken("see the message above"));
     let outcome = catch_unwind(AssertUnwindSafe(|| world.play())).unwrap_or_else(panicked);
     let outcome =

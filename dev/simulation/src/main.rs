@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use clap::Parser;
 use indicatif::ProgressBar;
-use simulation::{Failure, Sabotage, Tally};
+use simulation::{Failure, Tally, Variant};
 
 /// Enough to see whether failures are of one kind.
 const MAX_FAILURES: usize = 20;
@@ -24,16 +24,15 @@ struct Options {
     /// Run this seed alone and print all that happens
     #[arg(long, value_name = "SEED", conflicts_with_all = ["schedules", "first_seed"])]
     replay: Option<u64>,
-    /// Take a safeguard out of the model, after which schedules must fail
-    #[arg(long)]
-    sabotage: Option<Sabotage>,
+    #[command(flatten)]
+    variant: Variant,
 }
 
 fn main() -> ExitCode {
     let options = Options::parse();
     let failures = match options.replay {
         Some(seed) => {
-            let (outcome, trace) = simulation::replay(seed, options.sabotage);
+            let (outcome, trace) = simulation::replay(seed, options.variant);
             // A reader such as `head` may close the pipe.
             let _ = writeln!(std::io::stdout(), "{}", trace.join("\n"));
             outcome.err().into_iter().collect()
@@ -50,8 +49,7 @@ fn soak(options: &Options) -> Vec<Failure> {
     let work = || {
         let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         for number in numbers.take_while(|&number| number < options.schedules) {
-            let outcome =
-                simulation::run(options.first_seed.wrapping_add(number), options.sabotage);
+            let outcome = simulation::run(options.first_seed.wrapping_add(number), options.variant);
             let (tally, failures) =
                 &mut *results.lock().expect("a schedule catches its own panics");
             match outcome {

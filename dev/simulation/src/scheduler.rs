@@ -8,7 +8,7 @@ use crate::api::{self, Pod, name_of, uid_of};
 use crate::promises::Verdict;
 use crate::world::World;
 
-fn node_of(claim: &ResourceClaim) -> Option<&str> {
+pub(crate) fn node_of(claim: &ResourceClaim) -> Option<&str> {
     claim.status.allocation.as_ref().and_then(AllocationResult::node)
 }
 
@@ -37,6 +37,7 @@ impl World {
         let claims: Option<Vec<ResourceClaim>> = pod.claims.iter().map(usable).collect();
         let chosen = match (claims, &pod.node) {
             (None, _) => None,
+            (Some(claims), None) if self.api.is_v1 => self.attempt_on_v1(&pod, &claims),
             (Some(claims), None) => self.attempt(&pod, &claims),
             (Some(claims), Some(node)) => {
                 self.serve_bound_pod(&pod, node, &claims);
@@ -129,12 +130,12 @@ impl World {
             .iter()
             .filter(|claim| node_of(claim).is_some())
             .for_each(|claim| self.reserve(pod, claim));
-        if claims.iter().any(|claim| node_of(claim).is_none()) {
+        if !self.api.is_v1 && claims.iter().any(|claim| node_of(claim).is_none()) {
             self.write_context(pod, |context| context.spec.selected_node = node.into());
         }
     }
 
-    fn reserve(&mut self, pod: &Pod, claim: &ResourceClaim) {
+    pub fn reserve(&mut self, pod: &Pod, claim: &ResourceClaim) {
         let consumer = Consumer::pod(name_of(&pod.metadata), uid_of(&pod.metadata));
         if !claim.status.reserved_for.contains(&consumer) {
             let mut reserved = claim.clone();
@@ -175,7 +176,16 @@ impl World {
             }
         }
         contexts.iter().for_each(|name| self.api.remove::<PodSchedulingContext>(name));
-        unreserved.into_iter().for_each(|claim| drop(self.api.put(claim)));
+        for mut claim in unreserved {
+            if self.api.is_v1 && std::mem::take(&mut claim.status.deallocation_requested) {
+                self.release_on_v1(claim);
+            } else {
+                self.api.put(claim);
+            }
+        }
+        if self.api.is_v1 {
+            self.finalize_on_v1();
+        }
         orphans.iter().for_each(|name| self.api.delete_claim(name));
         Ok(())
     }

@@ -5,9 +5,18 @@ use super::*;
 
 #[test]
 fn every_promise_is_kept_under_every_fault() {
+    assert_kept(Variant::default());
+}
+
+#[test]
+fn every_promise_is_kept_in_controller_mode_on_v1() {
+    assert_kept(Variant { v1: true, sabotage: None });
+}
+
+fn assert_kept(variant: Variant) {
     let mut tally = Tally::default();
     for seed in 0..150 {
-        tally.add(run(seed, None).unwrap_or_else(|failure| panic!("{failure}")));
+        tally.add(run(seed, variant).unwrap_or_else(|failure| panic!("{failure}")));
     }
     assert!(tally.containers_started > 300, "{tally:?}");
     for fault in Fault::ALL {
@@ -21,18 +30,22 @@ fn every_promise_is_kept_under_every_fault() {
 #[test]
 fn a_seed_replays_step_for_step() {
     for seed in 0..5 {
-        let (outcome, trace) = replay(seed, None);
+        let (outcome, trace) = replay(seed, Variant::default());
         assert!(trace.len() > 50);
-        assert_eq!(run(seed, None), outcome);
-        assert_eq!(replay(seed, None).1, trace);
+        assert_eq!(run(seed, Variant::default()), outcome);
+        assert_eq!(replay(seed, Variant::default()).1, trace);
     }
 }
 
 /// The first schedule that breaks this promise under the sabotage, and that is sound without it.
 fn assert_noticed(sabotage: Sabotage, promise: Promise) {
-    let mut failures = (0..1000).filter_map(|seed| run(seed, Some(sabotage)).err());
-    let failure = failures.find(|failure| failure.promise == promise).expect("no schedule noticed");
-    assert_eq!(run(failure.seed, None).err(), None);
+    for v1 in [false, true] {
+        let mut failures =
+            (0..1000).filter_map(|seed| run(seed, Variant { v1, sabotage: Some(sabotage) }).err());
+        let failure =
+            failures.find(|failure| failure.promise == promise).expect("no schedule noticed");
+        assert_eq!(run(failure.seed, Variant { v1, sabotage: None }).err(), None);
+    }
 }
 
 #[test]

@@ -60,13 +60,16 @@ fn mig_parameters() -> [(&'static str, Value); 9] {
 }
 
 /// The class, the parameters and the Nodes.
-pub(crate) fn fixtures<'a>(nodes: impl Iterator<Item = &'a str>) -> Vec<(Kind, Object, bool)> {
+pub(crate) fn fixtures<'a>(
+    nodes: impl Iterator<Item = &'a str>,
+    is_v1: bool,
+) -> Vec<(Kind, Object, bool)> {
     let parameters =
         |(name, spec)| json!({"metadata": {"name": name, "namespace": NAMESPACE}, "spec": spec});
     let node =
         |name| json!({"metadata": {"name": name}, "status": {"allocatable": {"pods": "110"}}});
-    let mut objects =
-        vec![Object::Class(parse(json!({"metadata": {"name": CLASS}, "driverName": DRIVER})))];
+    let class = Object::Class(parse(json!({"metadata": {"name": CLASS}, "driverName": DRIVER})));
+    let mut objects = if is_v1 { crate::v1::classes() } else { vec![class] };
     objects.extend(gpu_parameters().map(|it| Object::GpuParameters(parse(parameters(it)))));
     objects.extend(mig_parameters().map(|it| Object::MigParameters(parse(parameters(it)))));
     objects.extend(compute_parameters().map(|it| Object::ComputeParameters(parse(parameters(it)))));
@@ -101,6 +104,7 @@ impl World {
                 .then(|| self.nodes[node].name.clone()),
             claims: wanted.iter().map(|&entry| (entry.into(), claim_name(entry))).collect(),
             has_scheduling_constraints: self.clock.chance(0.2),
+            turned_down: None,
         });
         note!(
             self,
@@ -132,7 +136,7 @@ impl World {
             Some("part") => "ComputeInstanceClaimParameters",
             _ => "MigDeviceClaimParameters",
         };
-        let is_immediate = owner.is_none() && self.clock.chance(0.5);
+        let is_immediate = owner.is_none() && !self.api.is_v1 && self.clock.chance(0.5);
         let spec = ResourceClaimSpec {
             resource_class_name: CLASS.into(),
             parameters_ref: Some(ParametersRef {

@@ -19,7 +19,7 @@ use crate::hardware::{Gpu, Maker};
 use crate::kubelet::Caller;
 use crate::promises::{Promise, Verdict, handle_of};
 use crate::workload::{self, SHARED};
-use crate::{Sabotage, Tally};
+use crate::{Sabotage, Tally, Variant};
 
 const STORM: Duration = Duration::from_secs(40);
 /// Longer than any fault lasts, plus the longest that the product waits before it tries again.
@@ -51,7 +51,7 @@ pub(crate) struct World {
 }
 
 impl World {
-    pub fn new(seed: u64, sabotage: Option<Sabotage>, trace: Option<Vec<String>>) -> Self {
+    pub fn new(seed: u64, Variant { v1, sabotage }: Variant, trace: Option<Vec<String>>) -> Self {
         let mut clock = Clock::new(seed);
         // Few and small GPUs, so that claims keep meeting on the same slices.
         let models: &[&Model] = clock.pick(&[&[A30][..], &[A30], &[A30, A30], &[A30, T4]]);
@@ -62,7 +62,8 @@ impl World {
             Node { name: name.into(), gpus: gpus.collect(), ..Node::default() }
         };
         let mut api = Api::default();
-        api.fixtures = workload::fixtures(names.iter().copied());
+        api.fixtures = workload::fixtures(names.iter().copied(), v1);
+        api.is_v1 = v1;
         api.ignores_versions = sabotage == Some(Sabotage::NoVersionFence);
         Self {
             api,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use gpu_dra_e2e::World;
-use gpu_dra_e2e::prelude::{claim, json, pod};
+use gpu_dra_e2e::prelude::json;
 use rand::Rng;
 use rand::rngs::StdRng;
 
@@ -43,10 +43,11 @@ impl Plan {
 
     pub async fn live(&self, world: &World, judge: &Judge) -> Result<()> {
         let name = &self.name;
-        let mut pod = pod(name).with_container(json!({"command": ["bash", "-c", SCRIPT, name]}));
+        let mut pod =
+            world.pod(name).with_container(json!({"command": ["bash", "-c", SCRIPT, name]}));
         for (index, &wanted) in self.claims.iter().enumerate() {
             let template = match wanted {
-                WHOLE_GPU => world.apply(claim(WHOLE_GPU).template()).await.map(|_| wanted.into()),
+                WHOLE_GPU => world.gpu_template().await,
                 profile => world.mig_template(profile).await,
             };
             pod = pod.template(&format!("c{index}"), &template?);

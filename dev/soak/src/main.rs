@@ -39,6 +39,9 @@ struct Options {
     /// Chooses the pods and the kills. By default it comes from the clock.
     #[arg(long)]
     seed: Option<u64>,
+    /// Use Kubernetes 1.34 in controller mode, and not classic DRA.
+    #[arg(long)]
+    v1: bool,
     /// Use a debug build, for a trial run.
     #[arg(long)]
     debug: bool,
@@ -54,7 +57,7 @@ fn main() -> Result<()> {
     }
     if options.schedules > 0 {
         let mut simulation = Command::new(std::env::current_exe()?.with_file_name("simulation"));
-        simulation.arg(options.schedules.to_string());
+        simulation.arg(options.schedules.to_string()).args(options.v1.then_some("--v1"));
         let status = simulation.status().context("cannot run the simulation")?;
         ensure!(status.success(), "the simulation ended with {status}");
     }
@@ -65,7 +68,11 @@ fn main() -> Result<()> {
 }
 
 async fn on_a_cluster(options: &Options, seed: u64) -> Result<()> {
-    let site = Arc::new(Site::start(Version::V1_30, 2).await?);
+    let site = Arc::new(if options.v1 {
+        Site::start_stock(2).await?
+    } else {
+        Site::start(Version::V1_30, 2).await?
+    });
     let world = World::new(site.clone()).await?.without_proxies().with_patience(PATIENCE);
     let result = soak(&world, options, StdRng::seed_from_u64(seed)).await;
     let report = if result.is_err() { world.post_mortem("soak").await } else { String::new() };

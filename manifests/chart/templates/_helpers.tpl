@@ -84,3 +84,10 @@ v1
 {{- fail "this cluster does not serve resource.k8s.io/v1alpha2. Kubernetes 1.27 to 1.30 needs the feature gate DynamicResourceAllocation, and --runtime-config=resource.k8s.io/v1alpha2=true on the API server. With `helm template`, pass --api-versions resource.k8s.io/v1alpha2, or a --kube-version of 1.34 or later" }}
 {{- end }}
 {{- end }}
+
+{{/* Who allocates on resource.k8s.io/v1. Unless the values say, a cluster keeps the mode that it has. */}}
+{{- define "gpu-dra.allocator" -}}
+{{- $class := lookup "resource.k8s.io/v1" "DeviceClass" "" "gpu.nvidia.com" }}
+{{- $isScheduler := and $class (not (contains "gpu-dra-controller allocates" (toJson $class.spec))) }}
+{{- .Values.allocator | default (ternary "scheduler" "controller" (not (not $isScheduler))) }}
+{{- end }}

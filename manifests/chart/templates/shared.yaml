@@ -7,9 +7,14 @@ The CRDs are here and not in crds/, which Helm never upgrades.
 {{- if eq $api "classic" }}
 {{- $patterns = concat $patterns (list "files/rbac/classic/*" "files/resource-class.yaml") }}
 {{- else if eq $api "v1" }}
-{{- $patterns = concat $patterns (list "files/rbac/v1/*" "files/admission/v1/*" "files/device-classes.yaml") }}
+{{- $patterns = concat $patterns (list "files/rbac/v1/*" "files/admission/v1/*") }}
+{{- if eq (include "gpu-dra.allocator" .) "controller" }}
+{{- $patterns = append $patterns "files/device-classes.yaml" }}
+{{- else }}
+{{- $patterns = append $patterns "files/scheduler-mode/*" }}
 {{- if semverCompare ">=1.35.0-0 <1.35.6-0 || >=1.36.0-0 <1.36.2-0" .Capabilities.KubeVersion.Version }}
 {{- $patterns = append $patterns "files/admission/allocation-mode-all/*" }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- $hasPolicies := semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}

@@ -3,22 +3,15 @@ kind: ClusterRole
 metadata:
   name: gpu-dra-agent-v1
 rules:
-  # Claims cannot be selected by node.
+  # It tells who allocates.
   - apiGroups: [resource.k8s.io]
-    resources: [resourceclaims]
-    verbs: [get, list, watch]
-  # manifests/admission/v1 keeps these two to its own node's devices.
+    resources: [deviceclasses]
+    resourceNames: [gpu.nvidia.com]
+    verbs: [list, watch]
+  # To withdraw what it has published. manifests/admission/v1 keeps it to its own node's.
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
-    verbs: [list, watch, create, update, delete]
-  - apiGroups: [resource.k8s.io]
-    resources: [resourceclaims/status]
-    verbs: [update, patch]
-  # From Kubernetes 1.36, a change to status.devices also needs this.
-  - apiGroups: [resource.k8s.io]
-    resources: [resourceclaims/driver]
-    resourceNames: [gpu.nvidia.com]
-    verbs: ["associated-node:update", "associated-node:patch"]
+    verbs: [list, watch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

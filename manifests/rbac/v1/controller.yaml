@@ -6,14 +6,22 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims, devicetaintrules]
     verbs: [list, watch]
-  # One annotation, which reminds Kubernetes of a pod that has ended. manifests/admission/v1 keeps it to that.
+  # A finalizer and its own annotations. manifests/admission/v1 keeps it to those.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
-    verbs: [patch]
-  # Admin access, where the scheduler cannot allocate it. manifests/admission/v1 keeps it to that.
-  # Kubernetes asks for the binding from 1.36.
+    verbs: [get, patch, update]
+  # Allocations. manifests/admission/v1 keeps it to our devices. Kubernetes asks for the binding from 1.36.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/status, resourceclaims/binding]
+    verbs: [patch]
+  - apiGroups: [gpu.resource.nvidia.com]
+    resources: [computeinstanceclaimparameters, gpuclaimparameters, migdeviceclaimparameters]
+    verbs: [list, watch]
+  - apiGroups: [gpu.resource.nvidia.com]
+    resources:
+      - computeinstanceclaimparameters/status
+      - gpuclaimparameters/status
+      - migdeviceclaimparameters/status
     verbs: [patch]
   # One class for each MIG profile that the cluster has. manifests/admission/v1 keeps it to those.
   - apiGroups: [resource.k8s.io]

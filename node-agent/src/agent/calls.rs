@@ -112,7 +112,7 @@ impl Agent {
         turn.reached(call.since + patience).then_some(Err(error))
     }
 
-    /// The claim as it was read for this call, if the scheduler allocated it.
+    /// The claim as it was read for this call, on `resource.k8s.io/v1`.
     fn granted(&self, call: &Call) -> Option<&Granted> {
         self.inquiries.get(&call.claim)?.granted.as_deref()
     }

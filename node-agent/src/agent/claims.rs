@@ -44,7 +44,7 @@ impl Progress {
 pub(super) struct Inquiry {
     in_flight: Option<u64>,
     pub answer: Option<LiveClaim>,
-    /// What the answer was made from, if the scheduler allocated the claim.
+    /// What the answer was made from, on `resource.k8s.io/v1`.
     pub granted: Option<Box<Granted>>,
     pub retry: Retry,
 }

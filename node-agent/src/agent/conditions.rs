@@ -47,7 +47,9 @@ impl Agent {
         };
         let layout = self.layout_condition().or_else(|| self.ignored_label().map(Some));
         let layout = layout.map(|problem| (gpu_dra_layout::CONDITION, problem));
-        let pool = self.is_v1().then(|| ("SlicesPublished", self.why_not_published()));
+        let pool = self
+            .is_published()
+            .then(|| (gpu_dra_crds::names::SLICES_PUBLISHED, self.why_not_published()));
         problems.into_iter().chain(pool).chain(layout).map(condition).collect()
     }
 

@@ -7,6 +7,8 @@ use gpu_dra_crds::{
     NodeAllocationStateStatus,
 };
 
+use gpu_dra_v1::has_complete_ledger;
+
 use super::debounce::Debounce;
 use super::{Agent, Retry, Turn};
 use crate::{GpuStep, NodeReason, Now, Step, StepResult, Stored};
@@ -92,30 +94,34 @@ impl Agent {
     /// A GPU as whoever allocates sees it. The controller reads it in the same object as the ledger
     /// that we have.
     pub(super) fn published(&self, uuid: &str) -> Option<&AllocatableGpu> {
-        let status = if self.is_v1() { self.pool.settled() } else { self.report.seen_status() };
+        let status =
+            if self.is_published() { self.pool.settled() } else { self.report.seen_status() };
         status?.gpus().find(|gpu| gpu.uuid == uuid)
     }
 
-    fn see_spec(&mut self, spec: NodeAllocationStateSpec, now: Now) {
+    fn see_spec(&mut self, spec: NodeAllocationStateSpec, is_complete: bool, now: Now) {
+        if !self.scheduler_allocates() {
+            if spec.allocated_claims.keys().any(|uid| !self.ledger.contains_key(uid)) {
+                self.report.debounce.claims_arrived(now.elapsed);
+            }
+            self.mig_modes = spec.mig_modes;
+        }
         if self.is_v1() {
-            // The spec only mirrors the claims.
-            return self.follow_claims(now);
+            self.see_v1_ledger(spec.allocated_claims, is_complete, now);
+        } else {
+            self.see_ledger(spec.allocated_claims);
         }
-        if spec.allocated_claims.keys().any(|uid| !self.ledger.contains_key(uid)) {
-            self.report.debounce.claims_arrived(now.elapsed);
-        }
-        self.mig_modes = spec.mig_modes;
-        self.see_ledger(spec.allocated_claims);
     }
 
     pub(super) fn see_node_state(&mut self, state: Option<NodeAllocationState>, now: Now) {
         self.report.has_heard = true;
+        let is_complete = state.as_ref().is_some_and(has_complete_ledger);
         let Some(NodeAllocationState { metadata, spec, status }) = state else {
             self.report.seen = None;
-            return self.see_spec(NodeAllocationStateSpec::default(), now);
+            return self.see_spec(NodeAllocationStateSpec::default(), false, now);
         };
         self.report.previous.get_or_insert_with(|| status.clone());
-        self.see_spec(spec, now);
+        self.see_spec(spec, is_complete, now);
         let restores = std::mem::take(&mut self.report.restores_claims);
         for (uid, prepared) in &status.prepared_claims {
             if prepared.inherited || restores {

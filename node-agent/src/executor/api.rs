@@ -14,7 +14,7 @@ use gpu_dra_crds::{
     ClaimInfo, DraApi, NodeAllocationState, NodeAllocationStateStatus, describe_error, lacks_right,
 };
 use gpu_dra_layout::{STATE_LABEL, State};
-use gpu_dra_model::refusal;
+use gpu_dra_model::{Mode, refusal};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -24,7 +24,7 @@ use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, watch_object};
 use kube::{Client, Resource};
 use serde::de::DeserializeOwned;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, SetOnce, oneshot};
 
 use super::Events;
 use crate::options::Options;
@@ -42,8 +42,10 @@ const WATCH_BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 pub struct Api {
     pub client: Client,
     pub dra_api: Option<DraApi>,
+    /// Who allocates with `resource.k8s.io/v1`.
+    pub mode: Arc<SetOnce<Mode>>,
     pub watch_failed: Arc<Notify>,
-    states: kube::Api<Guarded<NodeAllocationState>>,
+    pub states: kube::Api<Guarded<NodeAllocationState>>,
     nodes: kube::Api<Guarded<Node>>,
     namespace: String,
     pub node: String,
@@ -68,7 +70,16 @@ impl Api {
         let states = kube::Api::namespaced(client.clone(), &options.namespace);
         let (namespace, node) = (options.namespace.clone(), node.into());
         let (nodes, watch_failed) = (kube::Api::all(client.clone()), Arc::default());
-        Ok(Self { client, dra_api: None, watch_failed, states, nodes, namespace, node })
+        Ok(Self {
+            client,
+            dra_api: None,
+            mode: Arc::default(),
+            watch_failed,
+            states,
+            nodes,
+            namespace,
+            node,
+        })
     }
 
     pub async fn watch_node_state(self, events: Events) {

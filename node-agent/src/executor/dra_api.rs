@@ -1,8 +1,14 @@
-//! Finds out which DRA API the cluster serves, and notices when that changes.
+//! Finds out which DRA API the cluster serves and who allocates, and notices when that changes.
 
 use std::time::Duration;
 
-use gpu_dra_crds::DraApi;
+use gpu_dra_client::Guarded;
+use gpu_dra_crds::{DraApi, lacks_right};
+use gpu_dra_v1::mode_of;
+use gpu_dra_v1::names::GPU_CLASS;
+use k8s_openapi::api::resource::v1::DeviceClass;
+use kube::runtime::watcher::watch_object;
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::api::Api;
@@ -30,6 +36,26 @@ impl Api {
             }
             sleep(ASK_AGAIN).await;
         }
+    }
+
+    /// Sets `mode`, and returns when the class tells another. A class that is deleted tells nothing.
+    pub async fn until_mode_changes(&self) {
+        let classes = kube::Api::<Guarded<DeviceClass>>::all(self.client.clone());
+        let has_changed = Notify::new();
+        let follow = self.follow("DeviceClass", watch_object(classes, GPU_CLASS), |class| {
+            let told = match class {
+                Ok(class) => class.map(|it| mode_of(&it.object)),
+                // The roles of a release that had no other mode.
+                Err(error) if lacks_right(&error) => None,
+                Err(_) => return,
+            };
+            if self.mode.set(told.unwrap_or_default()).is_err()
+                && told.is_some_and(|it| self.mode.get() != Some(&it))
+            {
+                has_changed.notify_one();
+            }
+        });
+        tokio::select! { () = follow => {}, () = has_changed.notified() => {} }
     }
 
     pub async fn until_dra_api_changes(&self) {

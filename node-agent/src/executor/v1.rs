@@ -6,6 +6,7 @@ use std::fmt::Debug;
 use gpu_dra_agent::{Event, LiveClaim, StepError, StepResult};
 use gpu_dra_client::{Guarded, Named};
 use gpu_dra_crds::ClaimInfo;
+use gpu_dra_model::Mode;
 use gpu_dra_v1::names::DRIVER;
 use gpu_dra_v1::{Abilities, DeviceReport, Granted, SliceWrite, protobuf};
 use http::Request;
@@ -178,12 +179,31 @@ impl Api {
     }
 
     pub async fn read_v1(&self, claim: &ClaimInfo) -> StepResult<LiveClaim> {
-        let granted = self.get(claim).await?.and_then(|it| Granted::of(&it));
+        let granted = match self.mode.get() {
+            Some(Mode::Scheduler) => self.get(claim).await?.and_then(|it| Granted::of(&it)),
+            Some(Mode::Controller) => return self.read_ledger(claim).await,
+            None => {
+                return Err(StepError::Failed(
+                    "the API server has yet to say who allocates".into(),
+                ));
+            }
+        };
         let here = granted.filter(|it| it.claim == *claim && it.node == self.node);
         Ok(here.map_or(LiveClaim::Gone, |granted| LiveClaim::Granted(Box::new(granted))))
     }
 
+    async fn read_ledger(&self, claim: &ClaimInfo) -> StepResult<LiveClaim> {
+        let state = request("read the node's ledger", self.states.get(&self.node)).await?;
+        // Part of a ledger would look like claims that are gone.
+        let is_partial = state.flaw.as_ref().is_some_and(|it| it.affects("spec"));
+        match state.complaint("nodeallocationstates").filter(|_| is_partial) {
+            Some(complaint) => Err(StepError::Failed(complaint)),
+            None => LiveClaim::in_ledger(state.object, claim, &self.node),
+        }
+    }
+
     pub async fn pods_v1(&self, claim: &ClaimInfo) -> Option<Vec<String>> {
+        self.mode.get().filter(|it| **it == Mode::Scheduler)?;
         let pods = self.get::<ResourceClaim>(claim).await.ok()??.status?.reserved_for?;
         Some(pods.into_iter().map(|pod| pod.name).collect())
     }

@@ -5,6 +5,7 @@ mod binary;
 mod claims;
 mod common_edits;
 mod compute;
+mod controller_mode;
 mod health;
 mod hook;
 mod layouts;

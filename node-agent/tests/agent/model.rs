@@ -8,6 +8,7 @@ use gpu_dra_crds::{
     AllocatedClaim, Allocation, ClaimInfo, DraApi, Handle, InstanceState, NodeAllocationState,
     NodeAllocationStateStatus, Placement,
 };
+use gpu_dra_model::Mode;
 use gpu_dra_nvml::{
     self as nvml, ComputeInstance, ErrorKind, GpuInfo, GpuInstance, Process, Profile,
 };
@@ -133,7 +134,10 @@ impl Node {
             self.observe(Event::Layouts(Ok([("config.yaml".into(), file)].into())));
         }
         if self.config.dra_api == Some(DraApi::V1) {
-            self.show_claims();
+            self.observe(Event::Mode(self.v1.mode));
+            if self.v1.mode == Mode::Scheduler {
+                self.show_claims();
+            }
             self.show_slices();
         }
         self.show_state();
@@ -336,6 +340,8 @@ impl Node {
                 let live = self.v1.read(&claim.uid).unwrap_or(live);
                 let result = if self.api_is_down {
                     Err(StepError::Failed("unreachable".into()))
+                } else if self.v1.mode == Mode::Controller {
+                    LiveClaim::in_ledger(self.state.clone(), &claim, "n1")
                 } else {
                     Ok(live)
                 };

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use gpu_dra_agent::{Event, LiveClaim, StepError, StepResult};
 use gpu_dra_crds::DraApi;
+use gpu_dra_model::Mode;
 use gpu_dra_v1::{Abilities, Counters, DeviceReport, Granted, SliceWrite};
 use k8s_openapi::api::resource::v1::{Device, ResourceClaim, ResourceSlice};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 use crate::model::{Node, info};
 
 pub struct Server {
+    pub mode: Mode,
     pub abilities: Abilities,
     pub keeps_device_status: bool,
     pub refuses_slices: bool,
@@ -27,6 +29,7 @@ pub struct Server {
 impl Default for Server {
     fn default() -> Self {
         Self {
+            mode: Mode::Scheduler,
             abilities: Abilities { counters: Counters::WithDevices, taints: true },
             keeps_device_status: true,
             refuses_slices: false,

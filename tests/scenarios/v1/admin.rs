@@ -35,7 +35,7 @@ async fn start_monitor_from(world: &World, file: impl AsRef<std::path::Path>) ->
 }
 
 /// Waits until the monitor's container lists every GPU, and can open no instance.
-async fn sees_every_gpu(watch: &World, agent: &Agent) -> Result<()> {
+pub async fn sees_every_gpu(watch: &World, agent: &Agent) -> Result<()> {
     let list = async || watch.exec(POD, "main", &["nvidia-smi", "-L"]).await;
     let listing = watch.until("the monitor to run", list).await?;
     for gpu in agent.machine().gpus()? {

@@ -311,7 +311,10 @@ async fn distinct_attributes_capacity_and_taints_are_read_as_the_scheduler_reads
         (apart("lacking", 2, "lanes"), Some(("NotTogether", "distinctAttribute"))),
         // There are two such GPUs, but 1.34.3 takes equal values for distinct ones.
         (apart("three", 3, "parentUUID"), None),
-        (needing("enough", "memory", "30Gi"), None),
+        (needing("enough", "memory", "8Gi"), None),
+        // 1.34.3 overlooks a device that has enough if one with less comes before it.
+        (needing("overlooked", "memory", "30Gi"), Some(("NotScheduled", "it lacks no GPU"))),
+        (v1::claim("half").mig("r", "3g.40gb"), None),
         (needing("large", "memory", "50Gi"), Some(("Full", "7g.80gb"))),
         (needing("huge", "memory", "90Gi"), Some(("SelectorMatchesNothing", "memory 90Gi"))),
         (needing("odd", "lanes", "1"), Some(("SelectorMatchesNothing", "lanes 1"))),

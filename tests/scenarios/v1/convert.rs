@@ -25,6 +25,7 @@ pub fn scenarios() -> Vec<Scenario> {
             gpu_test6_and_gpu_test_mps_run,
         ]);
     }
+    all.extend(scenarios![StockKubelets: the_classic_examples_run_with_their_parameters]);
     if manifests::field_input(FIELD_INPUT).is_some() {
         all.extend(scenarios![V1Kubelets: f29_a_v1beta1_manifest_fits_and_runs_once_converted]);
     }
@@ -62,6 +63,59 @@ async fn apply(world: &World, files: &[&str]) -> Result<()> {
         world.apply_yaml(&convert(world, &path(file)?, 0).await?.0).await?;
     }
     Ok(())
+}
+
+/// Nothing is lost, so nothing is said.
+async fn apply_with_parameters(world: &World, files: &[&str]) -> Result<()> {
+    for file in files {
+        let file = path(file)?.display().to_string();
+        let output = world.kubectl_gpu(&["convert", "--keep-parameters", "-f", &file]).await?;
+        assert_eq!(String::from_utf8(output.stderr)?, "", "{file}");
+        let objects = manifests::parse(&String::from_utf8(output.stdout)?)?;
+        if file.ends_with("gpu-test-mps.yaml") {
+            examples::import_sample(world, &objects).await?;
+        }
+        world.apply_all(objects).await?;
+    }
+    Ok(())
+}
+
+async fn the_classic_examples_run_with_their_parameters(world: &World) -> Result<()> {
+    examples::run(world, &mixed(), &[]).await?;
+    let files =
+        ["whole-gpus", "shared-gpu", "partitioned-gpu", "sharing/mps", "sharing/compute-instances"];
+    apply_with_parameters(world, &files).await?;
+    examples::check_whole_gpus(world).await?;
+    examples::check_shared_gpu(world).await?;
+    examples::check_mps(world).await?;
+    let slices = examples::check_partitioned_gpu(world).await?;
+    assert_eq!(
+        world.allocated_to("assistant", "board").await?.allocation.gpus()[0].uuid,
+        slices[0].gpu
+    );
+    let parts = devices(world, &["pipeline/detect", "pipeline/track"]).await?;
+    assert_eq!(names(&parts), ["2c.3g.40gb", "1c.3g.40gb"]);
+    world.leave_nothing().await
+}
+
+/// On the nodes of [`a100s`](super::manifests::a100s).
+pub async fn run_nvidias_with_their_parameters(world: &World) -> Result<()> {
+    apply_with_parameters(
+        world,
+        &["compat/gpu-test1", "compat/gpu-test2", "compat/gpu-test3", "compat/gpu-test4"],
+    )
+    .await?;
+    examples::check_gpu_test1_to_gpu_test3(world).await?;
+    examples::check_gpu_test4(world).await?;
+    world.leave_nothing().await?;
+    apply_with_parameters(world, &["compat/gpu-test5", "compat/gpu-test6"]).await?;
+    examples::check_gpu_test5(world).await?;
+    examples::check_gpu_test6(world).await?;
+    world.leave_nothing().await?;
+    apply_with_parameters(world, &["compat/gpu-test-mps"]).await?;
+    crate::sharing::served(&world.in_namespace("sharing-demo"), "pod1", "ctr", 50, &[10240])
+        .await
+        .map(drop)
 }
 
 async fn start_agents(world: &World, hardware: &Spec) -> Result<()> {

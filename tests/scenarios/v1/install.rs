@@ -3,14 +3,16 @@
 use gpu_dra_e2e::{manifests, prelude::*};
 use nvml_sim::Layout;
 
-use super::convert::{run_gpu_test1_to_gpu_test4, run_gpu_test6_and_gpu_test_mps};
+use super::convert::{
+    run_gpu_test1_to_gpu_test4, run_gpu_test6_and_gpu_test_mps, run_nvidias_with_their_parameters,
+};
 use super::manifests::{a100s, run_nvidias_manifests, run_plain_requests};
 use crate::install::{
     bare_cluster_with_release, check_uninstalled, helm, kubectl, only_the_agent_is_privileged,
     refused,
 };
 use crate::real_driver::{
-    check_libcuda, driver_values, install_chart_on, install_driver, show_kernel,
+    check_libcuda, driver_values, install_chart_on, install_driver, mode_value, show_kernel,
 };
 
 const NEITHER: &str = "serves neither resource.k8s.io/v1";
@@ -19,6 +21,7 @@ pub fn scenarios() -> Vec<Scenario> {
     scenarios![
         V1Kubelets: the_charts_daemons_serve_claims_and_plain_requests_and_uninstall_leaves_nothing,
             the_chart_serves_nvidias_manifests_with_debians_and_red_hats_driver;
+        StockKubelets: the_chart_runs_every_manifest_with_no_feature_gate;
         V1DefaultGates: the_chart_and_the_plain_manifests_install_without_the_optional_features;
         NoDra: the_chart_installs_with_no_right_to_either_api_and_says_what_is_needed,
     ]
@@ -36,8 +39,11 @@ async fn the_charts_daemons_serve_claims_and_plain_requests_and_uninstall_leaves
     let release = bare_cluster_with_release(world).await?;
     let (system, users) = (world.in_namespace("gpu-system"), world.with_driver_in("gpu-system"));
     kubectl(world, "label nodes n1 n2 nvidia.com/dra.kubelet-plugin=true", None).await?;
-    let install =
-        format!("install --create-namespace --wait {} gpu-dra", driver_values(Layout::GpuOperator));
+    let install = format!(
+        "install --create-namespace --wait {} {} gpu-dra",
+        driver_values(Layout::GpuOperator),
+        mode_value(world)
+    );
     let notes = helm(&system, &install, Some(&release.chart)).await?;
     ensure!(notes.contains("kubectl gpu doctor") && !notes.contains(NEITHER), "{notes}");
     only_the_agent_is_privileged(&system, 2).await?;
@@ -78,6 +84,15 @@ async fn the_chart_serves_nvidias_manifests_with_debians_and_red_hats_driver(
     users.leave_nothing().await
 }
 
+async fn the_chart_runs_every_manifest_with_no_feature_gate(world: &World) -> Result<()> {
+    let users = install_chart_on(world, &a100s()).await?;
+    if manifests::compat("manifests-v1").is_some() {
+        run_nvidias_manifests(&users).await?;
+        run_nvidias_with_their_parameters(&users).await?;
+    }
+    users.leave_nothing().await
+}
+
 async fn the_chart_and_the_plain_manifests_install_without_the_optional_features(
     world: &World,
 ) -> Result<()> {
@@ -87,6 +102,23 @@ async fn the_chart_and_the_plain_manifests_install_without_the_optional_features
     world.get(kind::DEVICE_CLASS, v1::MIG_CLASS).await?;
     ensure!(may(&system, "agent", "create resourceslices").await?);
     ensure!(!may(&system, "controller", "delete resourceclaims").await?);
+
+    let is_controllers = async || {
+        let class = world.get(kind::DEVICE_CLASS, v1::GPU_CLASS).await?.to_string();
+        anyhow::Ok(class.contains("gpu-dra-controller allocates"))
+    };
+    for (values, expected) in
+        [("", false), ("--set=allocator=controller", true), ("--reset-values", true)]
+    {
+        helm(
+            &system,
+            format!("upgrade {values} gpu-dra").replace("  ", " ").as_str(),
+            Some(&release.chart),
+        )
+        .await?;
+        assert_eq!(is_controllers().await?, expected, "{values}");
+        assert_eq!(may(&system, "agent", "get resourceclaims").await?, !expected, "{values}");
+    }
 
     // Without a kubelet, the hook's Job would never end.
     helm(&system, "uninstall --no-hooks gpu-dra", None).await?;

@@ -40,7 +40,8 @@ async fn the_examples_run(world: &World) -> Result<()> {
     // First, since the scheduler can overlook room for tied slices beside a partly used GPU.
     run(world, &mixed(), &["partitioned-gpu"]).await?;
     tokio::try_join!(world.bound("assistant"), world.profile_classes())?;
-    apply(world, &["mig-slices", "whole-gpu", "shared-gpu", "plain-requests"]).await?;
+    apply(world, &["mig-slices", "whole-gpu", "shared-gpu", "scheduler-mode/plain-requests"])
+        .await?;
     let team = devices(world, &["notebook/kernel", "notebook/plots", "experiment/main"]).await?;
     assert_eq!((names(&team), spread(&team)), (vec!["Tesla T4"; 3], (1, 1)));
     let whole = devices(world, &["render/main", "transcode/main", "experiment/main"]).await?;
@@ -80,7 +81,7 @@ async fn plain_requests_run_on_slices_cut_on_demand(world: &World) -> Result<()>
 pub async fn run_plain_requests(world: &World) -> Result<()> {
     world.check_clean().await.context("no slice may exist beforehand")?;
     world.profile_classes().await?;
-    apply(world, &["plain-requests"]).await?;
+    apply(world, &["scheduler-mode/plain-requests"]).await?;
     let got = devices(world, &["transcode/main", "summarize/main"]).await?;
     assert_eq!((names(&got), spread(&got)), (vec![A100, "1g.10gb"], (2, 2)));
 

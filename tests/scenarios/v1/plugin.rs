@@ -32,7 +32,7 @@ async fn fit_foretells_what_the_scheduler_can_place_and_changes_nothing(
     let example =
         |name| format!("{}/manifests/examples/{name}.yaml", manifests::repository().display());
     let [divided, plain, more] =
-        ["v1/partitioned-gpu", "v1/plain-requests", "v1/mig-slices"].map(example);
+        ["v1/partitioned-gpu", "v1/scheduler-mode/plain-requests", "v1/mig-slices"].map(example);
     let fit = ["fit", "-n", world.namespace(), "-f", &divided, "-f", &plain, "-f", &more];
 
     let plugin = world.new_plugin().await?;

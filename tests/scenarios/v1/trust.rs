@@ -145,6 +145,8 @@ async fn the_controller_can_allocate_only_admin_access_and_cannot_publish(
     world: &World,
 ) -> Result<()> {
     const ADMIN_ONLY: &str = "may only allocate admin access";
+    // The policy of both modes refuses these too, and the API server quotes either.
+    const BY_EITHER: &str = "denied request: the controller may";
     world.create(v1::claim("train").gpu("gpu")).await?;
     let controller = log_in(world, CONTROLLER, None).await?.in_namespace(world.namespace());
     controller.list(kind::V1_CLAIM).await?;
@@ -167,12 +169,12 @@ async fn the_controller_can_allocate_only_admin_access_and_cannot_publish(
         result["adminAccess"] = true.into();
         allocation(&[&result])
     };
-    denied(allocate("train", &admin(v1::DRIVER)).await, ADMIN_ONLY)?;
+    denied(allocate("train", &admin(v1::DRIVER)).await, BY_EITHER)?;
     denied(allocate("watch", &allocated).await, ADMIN_ONLY)?;
-    denied(allocate("watch", &admin(FOREIGN)).await, ADMIN_ONLY)?;
+    denied(allocate("watch", &admin(FOREIGN)).await, BY_EITHER)?;
     allocate("watch", &admin(v1::DRIVER)).await?;
     let user = json!({"reservedFor": [{"resource": "pods", "name": "p", "uid": "u"}]});
-    denied(allocate("watch", &user).await, ADMIN_ONLY)?;
+    denied(allocate("watch", &user).await, BY_EITHER)?;
     denied(allocate("watch", &json!({"allocation": null})).await, ADMIN_ONLY)?;
     let change =
         async |it| controller.patch(kind::V1_CLAIM, "train", json!({"metadata": it})).await;
@@ -181,12 +183,11 @@ async fn the_controller_can_allocate_only_admin_access_and_cannot_publish(
         json!({"labels": {"a": "b"}}),
         json!({"annotations": {"a": "b"}}),
     ] {
-        denied(change(metadata).await, "may only change")?;
+        denied(change(metadata).await, "may only add Kubernetes' finalizer")?;
     }
     change(json!({"annotations": {"gpu.resource.nvidia.com/reminders": "1"}})).await?;
     forbidden(controller.delete(kind::V1_CLAIM, "train").await)?;
     forbidden(controller.create(slice("a", v1::DRIVER, "a", "a")).await)?;
-    forbidden(controller.list(kind::GPU_PARAMETERS).await)?;
     forbidden(controller.list(SECRET).await).map(drop)
 }
 

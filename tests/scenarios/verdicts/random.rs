@@ -21,7 +21,10 @@ pub fn scenarios() -> Vec<Scenario> {
             Scenario::new(&name, stage, async move |world| play(world, seed).await)
         })
     };
-    on(Stage::ControlPlane130).chain(on(Stage::V1ControlPlane)).collect()
+    [Stage::ControlPlane130, Stage::V1ControlPlane, Stage::StockControlPlane]
+        .into_iter()
+        .flat_map(on)
+        .collect()
 }
 
 struct Game<'a> {

@@ -75,6 +75,15 @@ impl Claim {
         self.add("config", json!({"requests": requests, "opaque": opaque}))
     }
 
+    /// Names these claim parameters, with the one request that goes with them.
+    pub fn parameters(self, parameters: &Value) -> Self {
+        let class = if parameters["kind"] == "GpuClaimParameters" { GPU_CLASS } else { MIG_CLASS };
+        let reference = json!({"apiVersion": parameters["apiVersion"], "kind": parameters["kind"], "name": name(parameters)});
+        self.request("r", class)
+            .with_request(json!({"count": parameters["spec"]["count"]}))
+            .config(&[], reference)
+    }
+
     pub fn with(mut self, fields: Value) -> Self {
         merge(&mut self.0, fields);
         self

@@ -54,7 +54,7 @@ impl World {
         self.add_node_reporting(node, &status).await
     }
 
-    /// Makes up a node whose NodeAllocationState has this `status`. On v1 it gets the ResourceSlices
+    /// Makes up a node whose NodeAllocationState has this `status`. In scheduler mode it gets the ResourceSlices
     /// for that, once.
     pub async fn add_node_reporting(
         &self,
@@ -71,7 +71,7 @@ impl World {
     }
 
     async fn publish_made_up(&self, node: &str, status: &NodeAllocationStateStatus) -> Result<()> {
-        if self.is_v1() {
+        if self.site.scheduler_allocates() {
             for slice in made_up_slices(node, status, self.site.has_v1_features()) {
                 self.create(serde_json::to_value(slice)?).await?;
             }

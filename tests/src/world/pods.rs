@@ -13,7 +13,11 @@ impl World {
     /// Applies `parameters` and a template of the same name that refers to them, and returns that
     /// name.
     pub async fn template(&self, parameters: Value) -> Result<String> {
-        self.apply(build::claim(name(&parameters)).parameters(&parameters).template()).await?;
+        let template = match self.is_v1() {
+            true => v1::claim(name(&parameters)).parameters(&parameters).template(),
+            false => build::claim(name(&parameters)).parameters(&parameters).template(),
+        };
+        self.apply(template).await?;
         Ok(name(&self.apply(parameters).await?).to_owned())
     }
 
@@ -42,15 +46,19 @@ impl World {
         self.create(pod).await
     }
 
-    /// Creates a pod with a claim, known in the pod as `c0`, for one whole GPU.
-    pub async fn gpu_pod(&self, name: &str) -> Result<Value> {
+    /// A template for one whole GPU.
+    pub async fn gpu_template(&self) -> Result<String> {
         let template = if self.is_v1() {
             v1::claim("whole-gpu").gpu("gpu").template()
         } else {
             build::claim("whole-gpu").template()
         };
-        self.apply(template).await?;
-        self.create(self.pod(name).template("c0", "whole-gpu")).await
+        Ok(name(&self.apply(template).await?).to_owned())
+    }
+
+    /// Creates a pod with a claim, known in the pod as `c0`, for one whole GPU.
+    pub async fn gpu_pod(&self, name: &str) -> Result<Value> {
+        self.create(self.pod(name).template("c0", &self.gpu_template().await?)).await
     }
 
     /// The pod's node, if it has one now.

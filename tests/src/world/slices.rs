@@ -59,7 +59,8 @@ impl World {
     /// Waits until each profile that a node publishes has its class. The scheduler of 1.34 does not
     /// look at a plain request again when its class appears.
     pub async fn profile_classes(&self) -> Result<()> {
-        for state in self.cluster().objects().list(kind::NODE_STATE).await? {
+        let states = self.cluster().objects().list(kind::NODE_STATE).await?;
+        for state in states.into_iter().filter(|_| self.site.scheduler_allocates()) {
             let devices = self.published(name(&state)).await?;
             for profile in devices.iter().filter_map(|it| it.attribute("profile").as_str()) {
                 self.wait_for(kind::DEVICE_CLASS, &class_name(profile), |_| true).await?;
@@ -94,7 +95,17 @@ impl World {
         let Some(node) = results.first().and(claim.pointer(field)).and_then(Value::as_str) else {
             return Ok(None);
         };
-        let published = self.published(node).await?;
+        let config = items(&claim["status"]["allocation"]["devices"]["config"]);
+        if let Some(handle) =
+            config.iter().find_map(|it| it["opaque"]["parameters"]["handle"].as_str())
+        {
+            return Ok(Some(Handle::decode(handle)?));
+        }
+        let published =
+            match self.slices(node).await?.is_empty() && !self.site.scheduler_allocates() {
+                true => self.by_their_names(node, &results).await?,
+                false => self.published(node).await?,
+            };
         let mut handle = json!({"node": node});
         for result in results {
             let name = &result["device"];
@@ -109,6 +120,29 @@ impl World {
             *devices = items(devices).iter().cloned().chain([entry]).collect();
         }
         Ok(Some(serde_json::from_value(handle)?))
+    }
+
+    /// Where nothing is published: what names such as `gpu-0-mig-1g10gb-19-6` stand for.
+    async fn by_their_names(&self, node: &str, results: &[&Value]) -> Result<Vec<Published>> {
+        let status = self.node_state(node).await?.status;
+        let read = |result: &&Value| {
+            let name = result["device"].as_str()?;
+            let (whole, cut) = name.split_once("-mig-").unwrap_or((name, ""));
+            let gpu = status.gpus().find(|it| {
+                it.device_name.clone().unwrap_or(format!("gpu-{}", it.index)) == whole
+            })?;
+            let written = cut.rsplitn(3, '-').nth(2);
+            let mut profiles = status.profiles_of(&gpu.product_name).map(|it| &it.profile);
+            let profile =
+                profiles.find(|it| Some(&*it.replace('.', "").replace('+', "-")) == written);
+            let text = |value: &str| json!({"string": value});
+            let attributes = json!({
+                "uuid": text(&gpu.uuid), "parentUUID": text(&gpu.uuid), "productName": text(&gpu.product_name),
+                "profile": profile.map(|it| text(it)),
+            });
+            Some(Published(json!({"name": name, "attributes": attributes})))
+        };
+        Ok(results.iter().filter_map(read).collect())
     }
 
     async fn slice_entry(&self, node: &str, device: &Published, profile: &str) -> Result<Value> {

@@ -10,12 +10,13 @@ use std::sync::Arc;
 use gpu_dra_crds::{Allocation, Devices, Placement};
 use gpu_dra_model::gpu::position;
 use gpu_dra_model::{Alternative, DeviceSelector};
-use gpu_dra_planner::{Gpu, Plan, Request, Selector, SliceSize, Want};
+use gpu_dra_planner::{Gpu, Grant, Plan, Request, Selector, SliceSize, Want};
 
-use super::{Fit, Search};
+use super::{Fit, Pick, Search};
+use crate::settings::Mode;
 use crate::snapshot::GpuNode;
 use crate::snapshot::matcher::{DeviceKind, DeviceTaint, Match, Matches, SelectorError};
-use crate::workload::SelectedRequest;
+use crate::workload::{SelectedRequest, Selection};
 
 /// What each request in a question to the planner takes from the search's effort.
 const STEPS_TO_PLACE: u64 = 40;
@@ -30,6 +31,8 @@ pub enum Taints {
 struct Candidates<'m> {
     request: &'m SelectedRequest,
     alternative: &'m Alternative,
+    /// Those of the request and of the alternative.
+    indexes: (usize, usize),
     /// The matches in a group have one kind, and are alike to the constraints.
     groups: Vec<Vec<&'m Match>>,
     taints: Taints,
@@ -39,7 +42,9 @@ struct Candidates<'m> {
 #[derive(Clone, Default)]
 struct Partial<'m> {
     requests: Vec<Request>,
-    claims: Vec<usize>,
+    picks: Vec<Pick>,
+    /// The slices of requests that only some positions will do for. Each is placed on its own.
+    settled: Vec<(Pick, Grant)>,
     /// A constraint's index, and a value that a chosen device has for it.
     values: Vec<(usize, &'m String)>,
     /// The planner cannot keep one request from a position, so these count as taken for all.
@@ -57,7 +62,7 @@ impl<'a> Search<'a> {
         matcher.map_or(Ok(Arc::default()), |it| it.matches(selector, &node.name, &self.effort))
     }
 
-    /// The scheduler stops at a selector that fails on any node, whatever the others have.
+    /// The first selector that fails on a node that the workload may use.
     pub fn selector_error(&self) -> Option<&(&'a SelectedRequest, SelectorError)> {
         let in_request = |request: &'a SelectedRequest| {
             let mut nodes =
@@ -67,8 +72,10 @@ impl<'a> Search<'a> {
             };
             Some((request, nodes.find_map(on)?))
         };
-        let requests = &self.workload.selection.requests;
-        self.selector_error.get_or_init(|| requests.iter().find_map(in_request)).as_ref()
+        let Selection { requests, watching, .. } = &self.workload.selection;
+        self.selector_error
+            .get_or_init(|| requests.iter().chain(watching).find_map(in_request))
+            .as_ref()
     }
 
     pub fn place_selection(&self, node: &GpuNode, gpus: &[Gpu], taints: Taints) -> Option<Fit> {
@@ -78,18 +85,55 @@ impl<'a> Search<'a> {
         let matches: Vec<_> = matches.collect::<Option<_>>()?;
         let mut matches = matches.iter();
         let mut all = Vec::new();
-        for request in requests {
-            let pairs = request.alternatives.iter().zip(&mut matches);
+        for (index, request) in requests.iter().enumerate() {
+            let candidates = |(alternative, matches): (usize, _)| {
+                self.candidates((index, alternative), Arc::as_ref(matches), taints)
+            };
             all.push(Vec::from_iter(
-                pairs.map(|(it, matches)| Candidates::new(request, it, matches, taints)),
+                (0..request.alternatives.len()).zip(&mut matches).map(candidates),
             ));
         }
         // Otherwise a hopeless last request would be tried after every way to serve the others.
         for alone in all.chunks(1).skip(1) {
             self.serve(alone, gpus, &Partial::default())?;
         }
-        let Partial { plan, claims, .. } = self.serve(&all, gpus, &Partial::default())?;
-        Some(Fit { plan: plan?, claims })
+        let others =
+            Partial { requests: self.workload.requests.clone().ok()?, ..Partial::default() };
+        let Partial { plan, picks, settled, .. } = self.serve(&all, gpus, &others)?;
+        let mut fit = Fit { plan: plan?, picks };
+        for (pick, grant) in settled {
+            fit.picks.push(pick);
+            fit.plan.grants.push(grant);
+        }
+        Some(fit)
+    }
+
+    fn candidates<'m>(
+        &self,
+        indexes: (usize, usize),
+        matches: &'m Matches,
+        taints: Taints,
+    ) -> Candidates<'m>
+    where
+        'a: 'm,
+    {
+        let request = &self.workload.selection.requests[indexes.0];
+        let alternative = &request.alternatives[indexes.1];
+        let none = Candidates { request, alternative, indexes, groups: Vec::new(), taints };
+        // We can switch a GPU's mode, and the planner goes by the mode that it is shown.
+        let takes_any_mode =
+            self.view.settings.mode == Mode::Controller && alternative.count.is_some();
+        let is_open = |it: &&Match| {
+            let tainted: BTreeSet<_> =
+                none.untolerated(it).map(|it| it.position.map(|at| at.start)).collect();
+            (it.is_published || takes_any_mode)
+                && (tainted.len() < it.positions || alternative.count.is_none())
+        };
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for it in matches.passed.iter().filter(is_open) {
+            groups.entry((&it.kind, &it.values)).or_default().push(it);
+        }
+        Candidates { groups: groups.into_values().collect(), ..none }
     }
 
     fn serve<'m>(
@@ -164,19 +208,45 @@ impl<'a> Search<'a> {
         }
         let mut next = Partial { values, ..so_far.clone() };
         let selector = (group.len() < gpus.len()).then(|| among(group.iter().copied()));
-        next.requests.extend(planner_requests(&from.request.name, &group[0].kind, count, selector));
-        next.claims.resize(next.requests.len(), from.request.claim);
+        let (kind, (request, alternative)) = (&group[0].kind, from.indexes);
+        let more = planner_requests(&from.request.name, kind, count, selector);
+        let pick = Pick { request, alternative, size: kind.size() };
         for one in group {
             next.tainted
                 .extend(from.untolerated(one).filter_map(|it| Some((&*one.uuid, it.position?))));
         }
+        let excluded = group.iter().flat_map(|one| one.excluded.iter().map(|at| (&*one.uuid, *at)));
+        let excluded = Vec::from_iter(excluded);
+        if excluded.is_empty() {
+            next.picks.extend(more.iter().map(|_| pick));
+            next.requests.extend(more);
+        } else {
+            let plan = self.plan(&more, gpus, &next, &excluded)?;
+            next.settled.extend(plan.grants.into_iter().map(|grant| (pick, grant)));
+        }
+        next.plan = Some(self.plan(&next.requests, gpus, &next, &[])?);
+        Some(next)
+    }
+
+    /// Places requests beside what is settled, and off the tainted and the `excluded` positions.
+    fn plan(
+        &self,
+        requests: &[Request],
+        gpus: &[Gpu],
+        beside: &Partial,
+        excluded: &[(&str, Placement)],
+    ) -> Option<Plan> {
         let mut gpus = std::borrow::Cow::from(gpus);
-        for (uuid, at) in &next.tainted {
+        for (uuid, at) in beside.tainted.iter().chain(excluded) {
             gpus.to_mut().iter_mut().find(|it| it.facts().uuid == *uuid)?.occupy("", position(*at));
         }
-        self.spend(STEPS_TO_PLACE * next.requests.len() as u64)?;
-        next.plan = Some(self.view.planner.query(&next.requests).ok()?.place(&gpus).ok()?);
-        Some(next)
+        for (_, grant) in &beside.settled {
+            if let Grant::Slice { gpu, profile, placement } = grant {
+                gpus.to_mut()[*gpu].occupy(profile, *placement);
+            }
+        }
+        self.spend(STEPS_TO_PLACE * requests.len() as u64)?;
+        self.view.planner.query(requests).ok()?.place(&gpus).ok()
     }
 
     fn spend(&self, steps: u64) -> Option<()> {
@@ -186,25 +256,6 @@ impl<'a> Search<'a> {
 }
 
 impl<'m> Candidates<'m> {
-    fn new(
-        request: &'m SelectedRequest,
-        alternative: &'m Alternative,
-        matches: &'m Matches,
-        taints: Taints,
-    ) -> Self {
-        let none = Self { request, alternative, groups: Vec::new(), taints };
-        let is_open = |it: &&Match| {
-            let tainted: BTreeSet<_> =
-                none.untolerated(it).map(|it| it.position.map(|at| at.start)).collect();
-            it.is_published && (tainted.len() < it.positions || alternative.count.is_none())
-        };
-        let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for it in matches.passed.iter().filter(is_open) {
-            groups.entry((&it.kind, &it.values)).or_default().push(it);
-        }
-        Self { groups: groups.into_values().collect(), ..none }
-    }
-
     fn untolerated<'t>(&self, of: &'t Match) -> impl Iterator<Item = &'t DeviceTaint> {
         let taints = of.taints.iter().filter(|_| self.taints == Taints::Respected);
         taints.filter(|it| !it.taint.is_tolerated_by(&self.alternative.tolerations))

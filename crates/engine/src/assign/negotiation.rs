@@ -16,7 +16,8 @@ const SCHEDULER_SAMPLE: usize = 100;
 pub enum Choice {
     /// `steered` if the node is our choice, and so can turn out wrong.
     Assume { assignment: Assignment, steered: bool },
-    /// The workload fits at least here, and the scheduler has yet to select a node that suits.
+    /// The workload fits at least here, and the scheduler has yet to select a node that suits, or to
+    /// make room on this one.
     Negotiate(Assignment),
 }
 
@@ -44,7 +45,12 @@ impl View<'_> {
 impl<'a> Search<'a> {
     /// Whether it is time to allocate: delayed claims wait until the scheduler has seen their pod.
     pub fn is_due(&self) -> bool {
-        self.context.is_some() || self.bound_to().is_some() || self.workload.has_immediate_claim()
+        let is_worth_a_trial =
+            |(_, pod)| !self.workload.is_negotiated && self.is_worth_a_trial(pod);
+        self.context.is_some()
+            || self.bound_to().is_some()
+            || self.workload.has_immediate_claim()
+            || self.pod.is_some_and(is_worth_a_trial)
     }
 
     /// `None` if the workload is stuck.
@@ -57,8 +63,11 @@ impl<'a> Search<'a> {
             };
             return assignment.map(assume(false));
         }
+        if let Some((_, pod)) = self.pod.filter(|_| self.view.snapshot.is_sole_allocator) {
+            return self.next_trial(pod);
+        }
         let (Some((key, pod)), Some(context)) = (self.pod, self.context) else {
-            return self.steer(self.all_nodes()).map(assume(true));
+            return self.anywhere().map(assume(true));
         };
         let may_pick = self.view.may_pick_for(key, pod);
         let listed =
@@ -115,7 +124,19 @@ impl<'a> Search<'a> {
 
     fn given_again(&self, name: &str, claims: &[(&str, &Allocation)]) -> Option<Assignment> {
         let allocations = claims.iter().map(|(_, allocation)| (*allocation).clone()).collect();
-        self.ready_node(name)?.could_give(claims).then(|| self.with_settings(name, allocations))
+        let mut served = self.admin_access(self.ready_node(name)?)?;
+        // A report does not tell which device was for which request.
+        for request in &self.workload.selection.requests {
+            let ([only], true) =
+                (&request.alternatives[..], served[request.claim].requests.is_empty())
+            else {
+                return None;
+            };
+            served[request.claim].requests =
+                claims[request.claim].1.gpu_uuids().map(|_| only.name.clone()).collect();
+        }
+        let assignment = || Assignment { served, ..self.with_settings(name, allocations) };
+        self.ready_node(name)?.could_give(claims).then(assignment)
     }
 
     fn list_is_partial(&self) -> bool {

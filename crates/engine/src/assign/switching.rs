@@ -114,8 +114,19 @@ impl<'a> Search<'a> {
         has_rested: &dyn Fn(&ReportedGpu) -> bool,
     ) -> Option<SwitchPlan> {
         let mut requests = self.workload.requests.iter().flatten();
-        requests.find(|request| matches!(request.want, Want::Slice { .. }))?;
         let snapshot = &self.view.snapshot;
+        let selected = self.workload.selection.requests.iter().flat_map(|it| &it.alternatives);
+        let mut expressions = selected.flat_map(|it| &it.selector.expressions);
+        let is_for_slices = |expression: &String| {
+            let mut reads = snapshot.matcher.iter().map(|it| it.reads(expression, &self.effort));
+            reads.any(|it| it.required.get("type").is_some_and(|it| it == "mig"))
+        };
+        if nodes.is_empty()
+            || !requests.any(|it| matches!(it.want, Want::Slice { .. }))
+                && !expressions.any(is_for_slices)
+        {
+            return None;
+        }
         let is_unknown = |reported: &ReportedGpu| {
             !reported.facts.mig_enabled && snapshot.geometry_of(reported).is_none()
         };

@@ -12,7 +12,7 @@ use crate::write::LedgerEdit;
 /// By claim: its new entry, or `None` to remove it.
 type Edits = BTreeMap<Uid, Option<AllocatedClaim>>;
 
-pub(super) fn planned_on(entry: &AllocatedClaim) -> Version {
+pub fn planned_on(entry: &AllocatedClaim) -> Version {
     key::version(entry.claim_version.as_deref())
 }
 
@@ -38,6 +38,23 @@ impl View<'_> {
         })
     }
 
+    /// Whether it is time to tell the agent that the ledger lists every claim. Until the node has
+    /// reported its GPUs, the names of a claim's devices mean nothing, and it can have no entry.
+    pub fn is_completed_by(&self, node: &GpuNode, edits: &BTreeMap<Uid, LedgerEdit>) -> bool {
+        let Some(report) = node.report.as_ref().filter(|_| !node.is_marked_complete) else {
+            return false;
+        };
+        let known = || report.prepared.keys().chain(report.failed.keys());
+        let is_missing = |uid: &Uid| {
+            self.cache.claims.get(uid).is_some_and(|it| it.node() == Some(&node.name))
+                && !node.ledger.contains_key(uid)
+                && !edits.contains_key(uid)
+        };
+        // An idle node's mark waits for the first entry, and so costs no write.
+        let is_of_use = !edits.is_empty() || known().next().is_some();
+        is_of_use && !report.gpus.is_empty() && !report.prepared.keys().any(is_missing)
+    }
+
     pub fn unrecorded(&self, node: &str) -> Vec<Uid> {
         let held = self.snapshot.node(node).into_iter().flat_map(|node| node.holdings.keys());
         let open = held
@@ -52,9 +69,11 @@ impl View<'_> {
         let mut edits: Edits = void.map(|(uid, _)| (uid.clone(), None)).collect();
 
         let held = node.holdings.iter().map(|(uid, holding)| (uid, &holding.allocation));
-        // For a claim without a handle, the agent's report is the only other record.
+        // For a classic claim without a handle, the agent's report is the only other record.
         let prepared = report.prepared.iter().filter(|(uid, _)| {
-            !node.holdings.contains_key(*uid) && !node.ledger.contains_key(*uid)
+            !self.snapshot.is_sole_allocator
+                && !node.holdings.contains_key(*uid)
+                && !node.ledger.contains_key(*uid)
         });
         for (uid, allocation) in held.chain(prepared) {
             let Some(claim) = self.cache.claims.get(uid).filter(|it| it.node() == Some(name))

@@ -1,6 +1,6 @@
 //! Answers people's questions by the engine's own rules. Nothing here is ever written.
 
-use gpu_dra_model::{AllocatedBy, Cause, Claim, ClaimState, Key, Reason, WorkloadId};
+use gpu_dra_model::{AllocatedBy, Cause, Claim, ClaimState, Key, Mode, Reason, WorkloadId};
 use gpu_dra_planner::{Capacity, Obstacle};
 
 use super::Engine;
@@ -37,6 +37,10 @@ impl Engine {
     /// For an engine that is only asked, and never decides.
     pub fn drop_tasks(&mut self) {
         self.tasks = WorkQueue::default();
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.settings.mode
     }
 
     /// Whether the Node exists and is ready, whatever its agent says.
@@ -253,6 +257,6 @@ impl Engine {
             Some((name.into(), claim.devices().or_else(entered)?.clone()))
         };
         let node = ours().find_map(|(_, claim)| claim.node())?.into();
-        Some(Assignment { node, devices: ours().filter_map(devices).collect() })
+        Some(Assignment { node, devices: ours().filter_map(devices).collect(), served: Vec::new() })
     }
 }

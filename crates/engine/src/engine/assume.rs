@@ -10,6 +10,7 @@ use gpu_dra_model::{Claim, Uid, WorkloadId};
 
 use super::Engine;
 use crate::cache::Assumed;
+use crate::snapshot::matcher::Grant;
 use crate::snapshot::{Assignment, Holding};
 use crate::work_queue::Task;
 use crate::workload::Workload;
@@ -23,22 +24,29 @@ impl Engine {
         id: &WorkloadId,
         workload: &Workload,
         assignment: Assignment,
+        grants: Vec<Grant>,
         steered: bool,
     ) {
         self.lift_reservation(id);
         let Some(queued) = self.queue.get_mut(id) else { return };
-        (queued.stuck_since, queued.cause, queued.last_event) = (None, None, None);
+        (queued.stuck_since, queued.cause) = (None, None);
+        // A pod that goes from trial to trial has heard why.
+        queued.last_event.take_if(|_| queued.refusals.is_empty());
         let consumer = match id {
             WorkloadId::Pod(key) => Some((key.name.clone(), queued.uid.clone())),
             WorkloadId::Claim(_) => None,
         };
         let peers: Arc<[Uid]> = workload.claims.iter().map(|claim| claim.uid.clone()).collect();
-        for (claim, (_, allocation)) in workload.claims.iter().zip(assignment.devices) {
+        let mut grants = grants.into_iter();
+        for (claim, (_, devices)) in workload.claims.iter().zip(assignment.devices) {
+            let (allocation, result) =
+                grants.next().map_or((devices, None), |it| (it.allocation, Some(it.result)));
             let assumed = Assumed {
                 workload: id.clone(),
                 peers: peers.clone(),
                 made_at: self.now,
                 shareable: claim.shareable,
+                result,
                 consumer: consumer.clone().filter(|_| !claim.immediate),
                 committed_on: None,
             };

@@ -2,15 +2,20 @@
 
 use std::time::Duration;
 
-use gpu_dra_model::{Cause, Claim, Key, Reason, WorkloadId};
+use gpu_dra_model::{Cause, Claim, Key, PodInfo, Reason, WorkloadId};
 
 use super::Engine;
+use crate::assign::{needs_schedulers_judgement, scheduler_has_a_node};
 use crate::queue::{Pick, QueuedWorkload, Withdrawal};
 use crate::work_queue::Task;
 use crate::write::{Target, Write};
 
 /// Long enough for the scheduler's next attempt, which then has to select another node.
 const NODE_BACKOFF: Duration = Duration::from_secs(5);
+/// Of that time, for a node whose trials keep failing.
+const MOST_DOUBLINGS: u32 = 4;
+/// How long the scheduler waits for a pod's volumes by default.
+const VOLUME_TIMEOUT: Duration = Duration::from_secs(600);
 /// How far the scheduler's backoff can reorder its queue.
 const QUEUE_DISORDER: Duration = Duration::from_secs(5);
 
@@ -19,7 +24,10 @@ const QUEUE_DISORDER: Duration = Duration::from_secs(5);
 pub(super) struct SchedulerProgress(Option<(Duration, Duration)>);
 
 enum Setback {
+    /// The scheduler has asked for a claim to be freed, or has cleared its allocation.
     Refused,
+    /// It has tried the pod again, and something else than its devices was in the way.
+    TurnedDown,
     TimedOut,
     Hardware(Cause),
 }
@@ -38,7 +46,9 @@ impl SchedulerProgress {
 impl Engine {
     pub(super) fn note_pick(&mut self, key: &Key, node: String, steered: bool) {
         if let Some(queued) = self.queue.get_mut(&WorkloadId::Pod(key.clone())) {
-            queued.pick = Some(Pick { node, complete_since: None, steered });
+            let said_before = self.cache.pod(key).and_then(|pod| pod.turned_down.clone());
+            queued.pick =
+                Some(Pick { node, complete_since: None, steered, said_before, is_cleared: false });
         }
         self.reseat(key);
     }
@@ -83,13 +93,16 @@ impl Engine {
         let inherited = inherited.and_then(Claim::node).map(|node| Pick {
             node: node.into(),
             complete_since: None,
-            steered: self.view().may_pick_for(key, pod) && !pod.has_scheduling_constraints,
+            steered: self.snapshot.is_sole_allocator
+                || self.view().may_pick_for(key, pod) && !pod.has_scheduling_constraints,
+            said_before: pod.turned_down.clone(),
+            is_cleared: false,
         });
         let Some(queued) = self.queue.get_mut(&id) else { return };
         if is_assumed || queued.withdrawal.is_some() {
             return;
         }
-        queued.pick = queued.pick.take().filter(|_| has_devices).or(inherited);
+        queued.pick = queued.pick.take().filter(|it| has_devices || it.is_cleared).or(inherited);
         if let Some(pick) = &mut queued.pick {
             pick.complete_since.get_or_insert(self.now);
         }
@@ -101,14 +114,28 @@ impl Engine {
             return;
         };
         let Some(pick) = &queued.pick else { return };
-        let awaits_others = self.cache.awaits_others(key, pod);
-        let deadline = pick.complete_since.filter(|_| !awaits_others).map(|since| {
-            since.max(self.scheduler.busy_ahead_of(since).unwrap_or(since)) + self.patience(queued)
-        });
+        let is_trial = self.snapshot.is_sole_allocator;
+        let awaits_others = !is_trial && self.cache.awaits_others(key, pod);
+        // Preemption takes as long as its victims do.
+        let is_nominated = is_trial && pod.nominated.as_ref() == Some(&pick.node);
+        let is_turned_down = is_trial
+            && !is_nominated
+            && needs_schedulers_judgement(pod, Some(queued))
+            && pick.complete_since.is_some()
+            && pod.turned_down != pick.said_before
+            && pod.turned_down.is_some()
+            && !scheduler_has_a_node(pod);
+        let deadline =
+            pick.complete_since.filter(|_| !awaits_others && !is_nominated).map(|since| {
+                since.max(self.scheduler.busy_ahead_of(since).unwrap_or(since))
+                    + self.patience(pod, queued)
+            });
         let refused =
             |claim: &Claim| claim.is_ours() && claim.deallocation_requested && !claim.deleting;
-        let setback = if self.cache.claims_of(key, pod).any(refused) {
+        let setback = if pick.is_cleared || self.cache.claims_of(key, pod).any(refused) {
             Setback::Refused
+        } else if is_turned_down {
+            Setback::TurnedDown
         } else if let Some(cause) = self.view().hardware_trouble(&id) {
             Setback::Hardware(cause)
         } else if deadline.is_some_and(|deadline| deadline <= self.now) {
@@ -123,11 +150,12 @@ impl Engine {
 
     /// It doubles with each timeout, or one that is shorter than the scheduler's backoff would
     /// keep the pod from ever being bound. The scheduler's own choice gets longer from the start.
-    fn patience(&self, queued: &QueuedWorkload) -> Duration {
+    fn patience(&self, pod: &PodInfo, queued: &QueuedWorkload) -> Duration {
         let is_schedulers_choice = queued.pick.as_ref().is_some_and(|pick| !pick.steered);
         let doublings =
             if queued.timeouts == 0 && is_schedulers_choice { 2 } else { queued.timeouts };
-        self.settings.bind_timeout * 2u32.pow(doublings.min(4))
+        let for_volumes = if pod.has_volume_claims { VOLUME_TIMEOUT } else { Duration::ZERO };
+        self.settings.bind_timeout * 2u32.pow(doublings.min(4)) + for_volumes
     }
 
     fn withdraw(&mut self, key: &Key, setback: Setback) {
@@ -137,10 +165,10 @@ impl Engine {
             self.cache.claims_of(key, pod).map(|claim| claim.uid.clone()).collect();
         let gives_back =
             self.cache.claims_of(key, pod).any(|claim| self.cache.is_held_only_by(claim, pod));
-        claims.iter().for_each(|uid| self.forget_assumed_with(uid));
-        let Some(timeout) = self.queue.get(&id).map(|it| self.patience(it)) else {
+        let Some(timeout) = self.queue.get(&id).map(|it| self.patience(pod, it)) else {
             return;
         };
+        claims.iter().for_each(|uid| self.forget_assumed_with(uid));
         let Some(queued) = self.queue.get_mut(&id) else { return };
         let Some(Pick { node, .. }) = queued.pick.take() else { return };
         // Once it has asked for a claim to be freed, the scheduler is not about to bind the pod.
@@ -148,8 +176,14 @@ impl Engine {
         if !matches!(setback, Setback::Hardware(_)) {
             queued.refused_on = Some(node.clone());
         }
+        let mut rest = NODE_BACKOFF;
+        if self.snapshot.is_sole_allocator && !matches!(setback, Setback::Hardware(_)) {
+            let earlier = queued.refusals.entry(node.clone()).or_default();
+            rest *= 2u32.pow(MOST_DOUBLINGS.min(*earlier));
+            *earlier += 1;
+        }
         let (backoff, cause) = match setback {
-            Setback::Refused => (NODE_BACKOFF, None),
+            Setback::Refused | Setback::TurnedDown => (rest, None),
             Setback::Hardware(cause) => {
                 // What fails for this pod alone, such as a setting, fails again on the same GPU.
                 queued.failures += 1;
@@ -163,7 +197,7 @@ impl Engine {
                     timeout.as_secs()
                 );
                 let cause = gives_back.then(|| Cause::new(Reason::PlacementTimedOut, message));
-                (timeout, cause)
+                (if self.snapshot.is_sole_allocator { rest } else { timeout }, cause)
             }
         };
         queued.withdrawal = Some(Withdrawal { confirmed, cause });
@@ -193,6 +227,18 @@ impl Engine {
         }
         if let Some(cause) = cause {
             self.warn(&id, cause);
+        }
+    }
+
+    /// Call this before the cache has the new version.
+    pub(super) fn notice_clearing(&mut self, claim: &Claim) {
+        let was_ours = self.cache.claims.get(&claim.uid).is_some_and(Claim::is_ours);
+        if self.snapshot.is_sole_allocator && was_ours && claim.is_unallocated() {
+            for key in self.cache.users(claim) {
+                let queued = self.queue.get_mut(&WorkloadId::Pod(key.clone()));
+                // If we had given it back ourselves, the pick would be gone.
+                queued.into_iter().flat_map(|it| &mut it.pick).for_each(|it| it.is_cleared = true);
+            }
         }
     }
 

@@ -6,10 +6,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpu_dra_model::{Uid, Version};
+use gpu_dra_model::{Claim, Uid, Version};
 
 use super::Engine;
 use crate::work_queue::Task;
+use crate::workload::Workload;
 
 /// After this an API server has given up on a request.
 const LONGEST_REQUEST: Duration = Duration::from_secs(60);
@@ -21,11 +22,22 @@ pub(super) enum Handover {
     Done,
 }
 
+impl Handover {
+    pub fn awaits(&self, uid: &str) -> bool {
+        matches!(self, Self::Waiting(claims, _) if claims.contains_key(uid))
+    }
+}
+
 impl Engine {
     pub(super) fn advance_handover(&mut self) {
         if matches!(self.handover, Handover::NotBegun) {
-            let half_done =
-                self.cache.claims.values().filter(|claim| self.view().has_idle_finalizer(claim));
+            let is_half_done = |claim: &&Claim| {
+                let is_ours = || {
+                    claim.is_negotiated() || Workload::is_for_us(claim, &self.cache, &self.snapshot)
+                };
+                !self.scheduler_allocates() && self.view().has_idle_finalizer(claim) && is_ours()
+            };
+            let half_done = self.cache.claims.values().filter(is_half_done);
             let claims: BTreeMap<_, _> =
                 half_done.map(|claim| (claim.uid.clone(), claim.version)).collect();
             if !claims.is_empty() {

@@ -31,6 +31,7 @@ impl Engine {
             self.queue.admit(WorkloadId::Claim(key.clone()), &uid, claim.created, None, self.now);
         }
         self.retry_if_changed_by_others(&claim);
+        self.notice_clearing(&claim);
         self.settle_assumed(&claim);
         if !self.cache.assumed.contains_key(&uid) {
             let holding = |allocation| Holding { allocation, created: claim.created };
@@ -188,8 +189,8 @@ impl Engine {
         let old = self.cache.classes.remove(name);
         self.shown.class_changed(name, old.as_ref(), class.as_ref());
         self.cache.classes.extend(class.map(|it| (name.into(), it)));
+        self.tasks.add(Task::Classes);
         if self.scheduler_allocates() {
-            self.tasks.add(Task::Classes);
             self.tasks.add_soon(self.now, Task::Review);
         } else {
             self.queue.ids().for_each(|id| self.tasks.add(Task::Serve(id.clone())));

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpu_dra_model::WorkloadId;
-use gpu_dra_planner::Request;
 
 use super::Engine;
 use crate::assign::Search;
@@ -13,6 +12,7 @@ use crate::explain::Diagnosis;
 use crate::queue::Rank;
 use crate::snapshot::matcher::EFFORT;
 use crate::work_queue::Task;
+use crate::workload::Workload;
 
 /// How many searches of the whole cluster one `decide` makes that allocate nothing. The rest follow
 /// in the next, so that writes get their turn.
@@ -141,16 +141,19 @@ impl Engine {
     }
 
     /// The waiting workload of this rank, if one of these nodes could serve it. `no_use` collects
-    /// the requests that their GPUs cannot.
+    /// the ranks of those whose requests their GPUs cannot.
     fn helped_by(
         &self,
         rank: Rank,
         nodes: &[String],
-        no_use: &mut Vec<Vec<Request>>,
+        no_use: &mut Vec<Rank>,
     ) -> Option<WorkloadId> {
         let (id, workload) = self.queue.waiting.get(&rank)?;
-        let requests = workload.requests.as_ref().ok()?;
-        if !workload.divides_slices() && no_use.contains(requests) {
+        let mut hopeless = no_use.iter().filter_map(|it| self.queue.waiting.get(it));
+        let asks_the_same = |(_, it): &(_, Workload)| {
+            (&it.requests, &it.selection) == (&workload.requests, &workload.selection)
+        };
+        if workload.requests.is_err() || !workload.divides_slices() && hopeless.any(asks_the_same) {
             return None;
         }
         let search = self.view().search(id, workload);
@@ -164,7 +167,7 @@ impl Engine {
             && nodes
                 .all(|node| !node.has_switchable_gpu() && search.place(node, &node.gpus).is_none())
         {
-            no_use.push(requests.clone());
+            no_use.push(rank);
         }
         None
     }

@@ -2,17 +2,14 @@
 //! undone.
 
 mod admin;
-mod classes;
 mod mirror;
 mod reminders;
-mod shown;
 
 use gpu_dra_model::WorkloadId;
 
 use super::Engine;
 use crate::queue::Rank;
 pub(super) use reminders::FIRST_REMINDER;
-pub(super) use shown::Shown;
 
 impl Engine {
     pub(super) fn look_after(&mut self, id: &WorkloadId, rank: Rank) {

@@ -28,10 +28,11 @@ impl Engine {
         if !self.may_assume(id, &workload) {
             return;
         }
-        if let (Some(queued), Ok(requests)) = (self.queue.get_mut(id), &workload.requests)
-            && !std::mem::replace(&mut queued.counted, true)
+        let is_new = self.queue.get(id).is_some_and(|it| !it.counted);
+        if let Some(requests) = is_new.then(|| self.view().search(id, &workload).demand()).flatten()
         {
-            self.planner.note_demand(requests);
+            self.planner.note_demand(&requests);
+            self.queue.get_mut(id).into_iter().for_each(|it| it.counted = true);
         }
         let shortage = self.known_shortage(&self.view().search(id, &workload));
         let choose = |this: &Self| this.view().search(id, &workload).choose();
@@ -41,7 +42,16 @@ impl Engine {
         }
         let prospect = match choice {
             Some(Choice::Assume { assignment, steered }) => {
-                return self.assume(id, &workload, assignment, steered);
+                let grants = self.view().search(id, &workload).grants(&assignment);
+                match grants {
+                    Ok(grants) => return self.assume(id, &workload, assignment, grants, steered),
+                    Err(cause) => {
+                        let fault = self.view().fault(id, Some(&workload)).map(|it| it.cause);
+                        self.lift_reservation(id);
+                        self.tell_now(id, fault.unwrap_or(cause));
+                        Prospect::None
+                    }
+                }
             }
             Some(Choice::Negotiate(assignment)) => {
                 self.tell(id, self.view().search(id, &workload).despite_fit(&assignment));

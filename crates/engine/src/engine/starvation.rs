@@ -74,7 +74,10 @@ impl Engine {
 
     /// A freed slice is a waiting pod's even if the scheduler must first be asked about the node.
     pub(super) fn keep_for_negotiation(&mut self, id: &WorkloadId, assignment: Assignment) {
-        if self.queue.get_mut(id).is_some_and(|it| it.stuck_since.take().is_some()) {
+        let Some(queued) = self.queue.get_mut(id) else { return };
+        let awaits_preemption =
+            self.snapshot.is_sole_allocator && queued.reservation_until.is_none();
+        if queued.stuck_since.take().is_some() || awaits_preemption {
             self.set_reservation(id, Some(assignment), NEGOTIATION_TIME);
         }
     }
@@ -124,7 +127,7 @@ impl Engine {
         queued.reservation_until = Some(self.now + span);
         self.tasks.add_at(self.now + span, Task::Serve(id.clone()));
         let (rank, uid) = (queued.rank, queued.uid.clone());
-        if let Some(Assignment { node, devices }) = assignment {
+        if let Some(Assignment { node, devices, .. }) = assignment {
             let devices = devices.into_iter().map(|(_, it)| it).collect();
             self.tasks.add(Task::Ledger(node.clone()));
             self.queue.reservations.insert(

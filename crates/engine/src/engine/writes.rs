@@ -39,8 +39,13 @@ impl Engine {
             self.tasks.add(Task::Ledger(node.into()));
         }
         let Some(claim) = claim else { return self.look_up(uid) };
-        let phase = self.view().phase(claim);
-        let Some(write) = self.view().claim_write(claim, phase) else { return };
+        let phase = match self.view().phase(claim) {
+            Phase::Settled if self.handover.awaits(uid) => Phase::Abandon,
+            phase => phase,
+        };
+        let Some(write) = self.view().claim_write(claim, phase) else {
+            return self.remind_of_ended_pod(uid);
+        };
         let will_be_collected = claim.owning_pod.is_some()
             && !claim.deleting
             && self.cache.live_users(claim).next().is_none();
@@ -91,8 +96,10 @@ impl Engine {
         let reserved = || self.queue.reservations.on(name).map(|(_, it)| it);
         let reserved =
             (!reserved().eq(&node.shown_reservations)).then(|| reserved().cloned().collect());
-        if !edits.is_empty() || !modes.is_empty() || reserved.is_some() {
-            let write = Write::Ledger { edits, modes, reserved };
+        let completes =
+            self.snapshot.is_sole_allocator && self.view().is_completed_by(node, &edits);
+        if !edits.is_empty() || !modes.is_empty() || reserved.is_some() || completes {
+            let write = Write::Ledger { edits, modes, reserved, completes };
             self.send(target, version, write, Task::Ledger(name.into()));
         }
         spoiled.iter().for_each(|uid| self.forget_assumed_with(uid));

@@ -164,6 +164,9 @@ impl View<'_> {
             let is_shared = resource.ends_with(SHARED_SUFFIX);
             let why = match self.settings.mode {
                 _ if !is_gpu_resource(resource) => return None,
+                Mode::Controller if self.snapshot.is_sole_allocator => {
+                    "gpu-dra serves only ResourceClaims in controller mode. Ask through one, or have an admin choose scheduler mode."
+                }
                 Mode::Controller => "gpu-dra serves only ResourceClaims on this cluster. Ask through one.",
                 Mode::Scheduler if is_shared && self.cache.class_serving(resource).is_none() => {
                     "gpu-dra has no replicas. Ask for the resource without .shared, or let the pods name one ResourceClaim."

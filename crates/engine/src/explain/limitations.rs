@@ -8,7 +8,7 @@ use gpu_dra_model::classes::{DRIVER, GPU_RESOURCE, is_gpu_resource};
 use gpu_dra_model::{Cause, Claim, PodInfo, Reason, WorkloadId};
 use gpu_dra_planner::Obstacle;
 
-use crate::assign::Search;
+use crate::assign::{LACKS_ONLY_DEVICES, Search};
 use crate::settings::Mode;
 use crate::snapshot::{Assignment, GpuNode};
 use crate::view::View;
@@ -16,8 +16,6 @@ use crate::workload::{SelectedRequest, Workload};
 
 /// What the scheduler says when its search for devices has run into its `filterTimeout`.
 const TIMED_OUT: &str = "timed out trying to allocate devices";
-/// What it says when the search has ended without a result.
-const FOUND_NONE: &str = "cannot allocate all claims";
 
 /// Both parts are clauses, to be set in sentences.
 #[derive(Clone, Debug, PartialEq)]
@@ -106,7 +104,13 @@ impl View<'_> {
         id: &WorkloadId,
         workload: &'w Workload,
     ) -> Option<(&'w SelectedRequest, Limitation)> {
-        let bound = self.cache.pod_of(id)?.1.node.as_deref()?;
+        let bound = self
+            .cache
+            .pod_of(id)?
+            .1
+            .node
+            .as_deref()
+            .filter(|_| self.settings.mode == Mode::Scheduler)?;
         let request = workload.selection.requests.iter().min_by_key(|it| it.is_plain)?;
         let outcome = if request.is_plain { "it runs without a GPU" } else { "it gets no device" };
         let limitation = Limitation::new(
@@ -123,7 +127,10 @@ impl View<'_> {
         let (why, way_out) = if value != ON_DEMAND {
             ("with that value", format!("have an admin set it to {ON_DEMAND}, or remove it"))
         } else if self.settings.mode == Mode::Scheduler {
-            ("where the scheduler allocates", "have an admin set the MIG mode with a layout".into())
+            (
+                "where the scheduler allocates",
+                "have an admin switch to controller mode, or set the MIG mode with a layout".into(),
+            )
         } else if !node.has_switchable_gpu() {
             (
                 "on GPUs that are older than Hopper or have a layout",
@@ -165,10 +172,11 @@ impl Search<'_> {
     /// The known ways in which the scheduler leaves a pod waiting although it fits.
     pub(super) fn overlooked(&self, fit: &Assignment) -> Option<Cause> {
         let (selection, pod) = (&self.workload.selection, self.pod?.1);
-        let said = pod.turned_down.as_deref()?;
+        let said =
+            pod.turned_down.as_deref().filter(|_| self.view.settings.mode == Mode::Scheduler)?;
         let must_match = |request: &&SelectedRequest| {
             let mut constraints = request.alternatives.iter().flat_map(|it| &it.constraints);
-            said.contains(FOUND_NONE)
+            said.contains(LACKS_ONLY_DEVICES)
                 && constraints.any(|it| !selection.constraints[*it].is_distinct)
         };
         let mut tied =

@@ -7,6 +7,7 @@ use gpu_dra_model::{Cause, DeviceSelector, Reason};
 use gpu_dra_planner::{Explanation, Obstacle, Request, SliceSize, Terms, Want, canonical_profile};
 
 use crate::assign::{Search, Taints, among, planner_requests};
+use crate::settings::Mode;
 use crate::snapshot::GpuNode;
 use crate::snapshot::matcher::{DeviceKind, Match, Matches, SelectorError, SelectorFault};
 use crate::workload::SelectedRequest;
@@ -18,14 +19,21 @@ impl Search<'_> {
     /// Why none of the nodes has the GPUs, and whether one could have.
     pub(super) fn selection_shortage(&self, nodes: &[&GpuNode]) -> (Cause, bool) {
         if self.effort.get() == 0 {
-            let message = "there are too many ways to serve these requests for gpu-dra to tell whether \
-                           one works; the pod's FailedScheduling events have the scheduler's view";
+            let rest = match self.view.settings.mode {
+                Mode::Controller => {
+                    "give each request one profile, or use fewer alternatives and constraints"
+                }
+                Mode::Scheduler => "the pod's FailedScheduling events have the scheduler's view",
+            };
+            let message = format!(
+                "there are too many ways to serve these requests for gpu-dra to tell whether one works; {rest}"
+            );
             return (Cause::new(Reason::LimitExceeded, message), true);
         }
         if let Some(cause) = nodes.iter().find_map(|node| self.tainted(node)) {
             return (cause, true);
         }
-        let mut all = Vec::new();
+        let mut all = self.workload.requests.clone().unwrap_or_default();
         for request in &self.workload.selection.requests {
             match self.nearest_way(request, nodes) {
                 Some(requests) => all.extend(requests),
@@ -208,6 +216,11 @@ impl Search<'_> {
         self.about(request, Obstacle::SelectorMatchesNothing.into(), &text)
     }
 
+    pub(super) fn nothing_to_watch(&self, request: &SelectedRequest) -> Cause {
+        let text = "no node has as many GPUs that match as it asks admin access to. Change its selectors or its count.";
+        self.about(request, Obstacle::SelectorMatchesNothing.into(), text)
+    }
+
     pub(super) fn about_selector_error(
         &self,
         request: &SelectedRequest,
@@ -226,9 +239,14 @@ impl Search<'_> {
             SelectorFault::TooCostly => "it takes too much work".into(),
             SelectorFault::Unsupported(why) => clipped(why),
         };
+        let rest = match self.view.settings.mode {
+            Mode::Controller => "Write it more simply, and create the claim again.",
+            Mode::Scheduler => {
+                "The scheduler is not affected; its FailedScheduling events say what it found."
+            }
+        };
         let text = format!(
-            "gpu-dra cannot evaluate selector `{expression}` ({why}), so it cannot tell what fits. \
-             The scheduler is not affected; its FailedScheduling events say what it found."
+            "gpu-dra cannot evaluate selector `{expression}` ({why}), so it cannot tell what fits. {rest}"
         );
         self.about(request, Reason::SelectorNotUnderstood, &text)
     }

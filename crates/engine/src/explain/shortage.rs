@@ -2,7 +2,7 @@
 
 use gpu_dra_model::{Cause, Key, PodInfo, Reason, WorkloadId};
 
-use super::schedulers_words;
+use super::{schedulers_cause, schedulers_words};
 use crate::assign::Search;
 use crate::settings::Mode;
 use crate::snapshot::GpuNode;
@@ -48,6 +48,10 @@ impl Search<'_> {
         if let Err(cause) = open.iter().try_for_each(|node| self.workload.check_parts_on(node)) {
             return Some(passing(cause));
         }
+        let unwatchable: Option<Vec<_>> = open.iter().map(|node| self.unwatchable(node)).collect();
+        if let Some(requests) = unwatchable {
+            return Some(lasting(self.nothing_to_watch(requests[0])));
+        }
         let (unchanged, unserved) =
             (self.view.snapshot.overlay(), self.workload.selection.unserved.clone());
         let free = open.iter().filter(|node| self.fits_after(node, &unchanged));
@@ -85,7 +89,10 @@ impl Search<'_> {
 
     fn despite_free_gpus(&self, free: &[&str]) -> Option<Cause> {
         let open: Vec<_> = free.iter().copied().filter(|node| !self.is_backed_off(node)).collect();
-        let first = *open.first()?;
+        let Some(&first) = open.first() else {
+            // Between trials, the pod holds nothing.
+            return schedulers_cause(self.pod.filter(|_| !self.workload.is_negotiated)?.1);
+        };
         let roomy: Vec<_> =
             open.into_iter().filter(|node| self.shortfall(node).is_none()).collect();
         if let Some(shortfall) = self.shortfall(first).filter(|_| roomy.is_empty()) {

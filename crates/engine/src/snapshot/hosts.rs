@@ -12,11 +12,14 @@ pub struct Hosts {
     nodes: BTreeMap<String, NodeInfo>,
     /// By node: the sum over the pods that are bound or steered there.
     used: BTreeMap<String, HostNeeds>,
+    /// The same, apart for each priority.
+    used_at: BTreeMap<(String, i32), HostNeeds>,
     seats: BTreeMap<Key, Seat>,
 }
 
 struct Seat {
     node: String,
+    priority: i32,
     needs: HostNeeds,
 }
 
@@ -40,17 +43,17 @@ impl Hosts {
             return None;
         }
         let left = self.seats.remove(key).map(|old| {
-            if let Some(used) = self.used.get_mut(&old.node) {
-                used.subtract(&old.needs);
-                if used.is_empty() {
-                    self.used.remove(&old.node);
-                }
-            }
+            subtract(&mut self.used, old.node.clone(), &old.needs);
+            subtract(&mut self.used_at, (old.node.clone(), old.priority), &old.needs);
             old.node
         });
         if let Some((node, pod)) = seat {
             self.used.entry(node.into()).or_default().add(&pod.needs);
-            self.seats.insert(key.clone(), Seat { node: node.into(), needs: pod.needs.clone() });
+            self.used_at.entry((node.into(), pod.priority)).or_default().add(&pod.needs);
+            self.seats.insert(
+                key.clone(),
+                Seat { node: node.into(), priority: pod.priority, needs: pod.needs.clone() },
+            );
         }
         left
     }
@@ -116,6 +119,27 @@ impl Hosts {
         let node =
             self.node(name).filter(|_| self.seats.get(key).is_none_or(|it| it.node != name))?;
         pod.needs.shortfall(self.used.get(name), &node.allocatable, may_lack)
+    }
+
+    /// Whether the scheduler could make room for the pod there by preempting others.
+    pub fn could_make_room(&self, name: &str, pod: &PodInfo) -> bool {
+        let mut staying = HostNeeds::default();
+        let peers =
+            self.used_at.range((name.to_owned(), pod.priority)..=(name.to_owned(), i32::MAX));
+        peers.for_each(|(_, needs)| staying.add(needs));
+        let fits = |node: &NodeInfo| {
+            pod.needs.shortfall(Some(&staying), &node.allocatable, |_| false).is_none()
+        };
+        pod.may_preempt && self.node(name).is_some_and(fits)
+    }
+}
+
+fn subtract<K: Ord>(sums: &mut BTreeMap<K, HostNeeds>, key: K, needs: &HostNeeds) {
+    if let Some(sum) = sums.get_mut(&key) {
+        sum.subtract(needs);
+        if sum.is_empty() {
+            sums.remove(&key);
+        }
     }
 }
 

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use gpu_dra_crds::Placement;
-use gpu_dra_model::{DeviceSelector, Taint};
+use gpu_dra_crds::{Allocation, Placement};
+use gpu_dra_model::{Cause, Claim, DeviceSelector, Taint};
 
 /// How much work may go into one workload, in steps of about a microsecond.
 pub const EFFORT: u64 = 4_000_000;
@@ -25,6 +25,30 @@ pub trait DeviceMatcher: Send + Sync {
     fn reads(&self, expression: &str, effort: &Cell<u64>) -> Reads;
     /// Drops what it has remembered and has not been asked for since the last call.
     fn forget_unused(&self);
+    /// Gives the devices that we have chosen their names and the claim's settings.
+    fn grant(
+        &self,
+        claim: &Claim,
+        node: &str,
+        devices: &Allocation,
+        served: &Served,
+    ) -> Result<Grant, Cause>;
+}
+
+/// Which of a claim's requests its devices are for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Served {
+    /// One for each whole GPU, and then one for each slice.
+    pub requests: Vec<String>,
+    /// For admin access: a request, and the UUID of a GPU.
+    pub watched: Vec<(String, String)>,
+}
+
+pub struct Grant {
+    /// For the ledger. It is what the adapter will read from the claim.
+    pub allocation: Allocation,
+    /// For the claim, in the adapter's own form.
+    pub result: serde_json::Value,
 }
 
 /// What a selector lets through on one node, in either MIG mode.
@@ -43,6 +67,21 @@ pub enum DeviceKind {
     Whole,
 }
 
+impl DeviceKind {
+    /// Smaller is better, where several will do.
+    pub fn size(&self) -> (bool, u32) {
+        match self {
+            Self::Slice { has_suffix, memory_slices, .. } => (*has_suffix, *memory_slices),
+            Self::Whole => (true, u32::MAX),
+        }
+    }
+
+    pub fn profile(&self) -> Option<&str> {
+        let Self::Slice { profile, .. } = self else { return None };
+        Some(profile)
+    }
+}
+
 /// One GPU as one kind of device.
 pub struct Match {
     pub uuid: String,
@@ -54,6 +93,8 @@ pub struct Match {
     /// One for each of the selector's attributes.
     pub values: Vec<Option<String>>,
     pub taints: Vec<DeviceTaint>,
+    /// The other positions of this kind, as when the selector names one instance.
+    pub excluded: Vec<Placement>,
 }
 
 pub struct DeviceTaint {

@@ -20,6 +20,8 @@ pub struct GpuNode {
     /// The version of the NodeAllocationState that `ledger`, `mig_modes` and `report` come from.
     pub version: Version,
     pub ledger: BTreeMap<Uid, AllocatedClaim>,
+    /// Whether the agent may take a claim that the ledger lacks as gone.
+    pub is_marked_complete: bool,
     /// By a GPU's UUID: the MIG mode that the ledger asks for.
     pub mig_modes: BTreeMap<String, bool>,
     /// The same, for requests that we have yet to write.

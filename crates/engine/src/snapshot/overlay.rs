@@ -9,6 +9,7 @@ use gpu_dra_model::gpu::{ReportedGpu, take};
 use gpu_dra_planner::Gpu;
 
 use super::Snapshot;
+use super::matcher::Served;
 use super::node::{GpuNode, NodeChanges};
 
 /// Stands for the claims of an assumed assignment, from which no slice can be cut yet.
@@ -20,6 +21,8 @@ pub struct Assignment {
     pub node: String,
     /// In the workload's order, each with the claim's name in its pod.
     pub devices: Vec<(String, Allocation)>,
+    /// In the same order, as far as the claims pick devices by selectors.
+    pub served: Vec<Served>,
 }
 
 #[derive(Clone)]

@@ -68,7 +68,7 @@ impl Family<'_> {
             self.entries.iter().find(|(entry, _)| *entry == only.entry)
         };
         let will_do = |claim: &Claim| {
-            (claim.is_ours() || self.cache.our_class(claim).is_some())
+            (claim.is_ours() || self.cache.goes_by_parameters(claim))
                 && claim.has_parameters_of(link.kind)
         };
         let advice = || {

@@ -13,11 +13,14 @@ use gpu_dra_model::{
 
 use super::{Wanted, Workload};
 use crate::cache::Cache;
+use crate::settings::Mode;
 use crate::snapshot::Snapshot;
 
 #[derive(Default, PartialEq)]
 pub struct Selection {
     pub requests: Vec<SelectedRequest>,
+    /// Those for admin access, where we allocate. They take nothing.
+    pub watching: Vec<SelectedRequest>,
     pub constraints: Vec<AttributeConstraint>,
     /// What stops it if the GPUs do not: no class serves one of the requests.
     pub unserved: Option<Cause>,
@@ -33,6 +36,7 @@ pub struct SelectedRequest {
     /// What messages call it.
     pub name: String,
     pub is_plain: bool,
+    pub access: DeviceAccess,
     /// Their selectors include their classes', and their constraints are the selection's.
     pub alternatives: Vec<Alternative>,
 }
@@ -40,6 +44,7 @@ pub struct SelectedRequest {
 pub(super) struct Sources<'a> {
     pub cache: &'a Cache,
     pub snapshot: &'a Snapshot,
+    pub mode: Mode,
     /// One budget for telling whose all of a workload's requests are.
     pub effort: Cell<u64>,
 }
@@ -55,8 +60,11 @@ impl Workload {
         let (requests, first) = (&claim.device_claim.requests, self.selection.constraints.len());
         self.selection.constraints.extend_from_slice(&claim.device_claim.constraints);
         self.selection.is_ours |= requests.iter().any(|it| it.access == DeviceAccess::AdminToAll);
-        // Admin access takes nothing, so no lack of room can stop it.
-        for request in requests.iter().filter(|it| it.access == DeviceAccess::Exclusive) {
+        let (we_allocate, mut foreign) = (sources.mode == Mode::Controller, None);
+        // Admin access takes nothing, so no lack of room can stop the scheduler from giving it.
+        for request in
+            requests.iter().filter(|it| we_allocate || it.access == DeviceAccess::Exclusive)
+        {
             let resolve = |given: &Alternative| {
                 let mut alternative = given.clone();
                 alternative.selector.expressions =
@@ -65,20 +73,42 @@ impl Workload {
                 given.check_count().unwrap_or_else(|cause| self.refuse(cause.about_claim(entry)));
                 Some(alternative)
             };
-            // With another driver's devices among the alternatives, we cannot tell that none will do.
-            let alternatives: Option<Vec<_>> = request.alternatives.iter().map(resolve).collect();
-            if let Some(alternatives) = alternatives.filter(|it| !it.is_empty()) {
-                let name = if requests.len() == 1 {
-                    entry.into()
-                } else {
-                    format!("{entry}/{}", request.name)
-                };
-                self.select(
-                    claim.uid.clone(),
-                    entry,
-                    SelectedRequest { claim: 0, name, is_plain: false, alternatives },
-                );
+            let mut alternatives = Vec::from_iter(request.alternatives.iter().filter_map(resolve));
+            // With another driver's devices among them, we cannot tell that the scheduler finds none.
+            if !we_allocate && alternatives.len() < request.alternatives.len() {
+                alternatives.clear();
             }
+            if alternatives.is_empty() {
+                foreign = Some(&request.name);
+                continue;
+            }
+            let name = if requests.len() == 1 {
+                entry.into()
+            } else {
+                format!("{entry}/{}", request.name)
+            };
+            let access = request.access;
+            if access != DeviceAccess::Exclusive && !alternatives[0].constraints.is_empty() {
+                let message = format!(
+                    "a constraint applies to its request {:?} for admin access, which gpu-dra-controller cannot \
+                     honour. List only the other requests in the constraint, and use selectors for this one.",
+                    request.name
+                );
+                self.refuse(Cause::new(Reason::UnsupportedParameters, message).about_claim(entry));
+            }
+            self.select(
+                claim.uid.clone(),
+                entry,
+                SelectedRequest { claim: 0, name, is_plain: false, access, alternatives },
+            );
+        }
+        let has_ours = self.claims.last().is_some_and(|it| it.uid == claim.uid);
+        if let Some(request) = foreign.filter(|_| we_allocate && has_ours) {
+            let message = format!(
+                "its request {request:?} is for another driver, and gpu-dra-controller can allocate only \
+                 its own devices. Move that request into a second claim of the pod."
+            );
+            self.refuse(Cause::new(Reason::UnsupportedParameters, message).about_claim(entry));
         }
     }
 
@@ -139,6 +169,7 @@ impl Workload {
                 claim: 0,
                 name: resource.into(),
                 is_plain: true,
+                access: DeviceAccess::Exclusive,
                 alternatives: vec![only],
             };
             // The scheduler makes the claim only when it allocates, so there is no uid yet.
@@ -151,7 +182,9 @@ impl Workload {
             let entries = vec![entry.into()];
             self.claims.push(Wanted { uid, entries, shareable: true, ..Wanted::default() });
         }
-        self.selection.requests.push(SelectedRequest { claim: self.claims.len() - 1, ..request });
+        let Selection { requests, watching, .. } = &mut self.selection;
+        let list = if request.access == DeviceAccess::Exclusive { requests } else { watching };
+        list.push(SelectedRequest { claim: self.claims.len() - 1, ..request });
         self.selection.is_ours = true;
     }
 }

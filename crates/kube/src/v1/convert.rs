@@ -1,12 +1,12 @@
 //! Claims and classes of `resource.k8s.io/v1` in the engine's terms.
 
 use gpu_dra_crds::names::REMINDERS_ANNOTATION;
-use gpu_dra_model::classes::{DRIVER, MIG_CLASS, class_name, profile_selector};
+use gpu_dra_model::classes::{DRIVER, LEFT_TO_CONTROLLER, MIG_CLASS, class_name, profile_selector};
 use gpu_dra_model::{
-    Alternative, AttributeConstraint, Claim, ClaimState, Class, DeviceAccess, DeviceClaim,
-    DeviceRequest, DeviceSelector, Toleration, key,
+    Alternative, AttributeConstraint, Cause, Claim, ClaimState, Class, DeviceAccess, DeviceClaim,
+    DeviceRequest, DeviceSelector, Mode, Toleration, key,
 };
-use gpu_dra_v1::{Config, watches_every_gpu};
+use gpu_dra_v1::{Config, ParametersReference, mode_of, watches_every_gpu};
 use k8s_openapi::api::resource::v1;
 use serde_json::{Value, json};
 
@@ -15,11 +15,15 @@ const PLAIN_ANNOTATION: &str = "resource.kubernetes.io/extended-resource-claim";
 const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "gpu-dra-controller");
 
 /// An allocation counts as another driver's, until the caller finds our devices in it.
-pub fn claim(v1::ResourceClaim { metadata, spec, status }: v1::ResourceClaim) -> Claim {
+pub fn claim(v1::ResourceClaim { metadata, spec, status }: v1::ResourceClaim, mode: Mode) -> Claim {
     let (claim, spec) = (Claim::of(&metadata), spec.devices.unwrap_or_default());
     let is_plain = metadata.annotations.iter().any(|all| all.contains_key(PLAIN_ANNOTATION));
     let reminders = metadata.annotations.iter().find_map(|all| all.get(REMINDERS_ANNOTATION));
     let owner = metadata.owner_references.iter().flatten().find(|it| it.kind == "Pod");
+    let v1::ResourceClaimStatus { allocation, reserved_for, .. } = status.unwrap_or_default();
+    // A claim that has its devices keeps them when the scheduler takes over.
+    let parameters = ParametersReference::in_claim(&spec)
+        .filter(|it| mode == Mode::Controller || it.is_ok() && allocation.is_some());
     let (constraints, apply_to): (Vec<_>, Vec<_>) =
         spec.constraints.into_iter().flatten().filter_map(constraint).unzip();
     let requests =
@@ -27,13 +31,17 @@ pub fn claim(v1::ResourceClaim { metadata, spec, status }: v1::ResourceClaim) ->
     let device_claim = DeviceClaim {
         requests: requests.collect(),
         constraints,
-        config_error: spec.config.iter().flatten().find_map(|it| config_error(&it.opaque)),
+        config_error: match &parameters {
+            Some(reference) => reference.as_ref().err().map(ToString::to_string),
+            None => spec.config.iter().flatten().find_map(|it| config_error(&it.opaque)),
+        },
     };
-    let allocation = status.and_then(|status| status.allocation);
     Claim {
         plain_for: owner.filter(|_| is_plain).map(|pod| claim.key.sibling(&pod.name)),
         reminders: reminders.and_then(|it| it.parse().ok()).unwrap_or(0),
         device_claim,
+        parameters: parameters.map(|it| it.map_err(|error| Cause::invalid(error.to_string()))),
+        reserved_for: reserved_for.into_iter().flatten().map(|it| it.uid).collect(),
         state: allocation
             .map_or(ClaimState::Unallocated, |it| ClaimState::Foreign(it.node_selector)),
         ..claim
@@ -80,6 +88,7 @@ fn request(
             effect: it.effect.unwrap_or_default(),
         };
         Alternative {
+            name: names[usize::from(!it.name.is_empty())].clone(),
             class: it.device_class_name,
             selector: DeviceSelector {
                 expressions: expressions(&it.selectors),
@@ -102,13 +111,21 @@ fn request(
     }
 }
 
-pub fn class(v1::DeviceClass { metadata, spec }: v1::DeviceClass) -> Class {
+pub fn class(class: v1::DeviceClass) -> Class {
+    let (mode, v1::DeviceClass { metadata, spec }) = (mode_of(&class), class);
+    let mut expressions = expressions(&spec.selectors);
+    expressions.retain(|it| it.trim() != LEFT_TO_CONTROLLER);
+    let kind = if metadata.name.as_deref() == Some(MIG_CLASS) { "mig" } else { "gpu" };
+    let installed =
+        format!("device.driver == '{DRIVER}' && device.attributes['{DRIVER}'].type == '{kind}'");
     Class {
+        mode,
+        is_as_installed: expressions == [installed] && spec.config.iter().all(Vec::is_empty),
         uid: key::uid_of(&metadata),
         version: key::version_of(&metadata),
         created: key::created(&metadata),
         deleting: metadata.deletion_timestamp.is_some(),
-        expressions: expressions(&spec.selectors),
+        expressions,
         resource: spec.extended_resource_name,
         config_error: spec.config.iter().flatten().find_map(|it| config_error(&it.opaque)),
         is_generated: metadata
@@ -120,7 +137,12 @@ pub fn class(v1::DeviceClass { metadata, spec }: v1::DeviceClass) -> Class {
     }
 }
 
-pub fn profile_class(profile: &str, resource: Option<String>, owner: &str) -> Value {
+pub fn profile_class(profile: &str, resource: Option<String>, mode: Mode, owner: &str) -> Value {
+    let left = (mode == Mode::Controller).then(|| LEFT_TO_CONTROLLER.into());
+    let selectors = left
+        .into_iter()
+        .chain([profile_selector(profile)])
+        .map(|it| json!({"cel": {"expression": it}}));
     let (api_version, kind) = ("resource.k8s.io/v1", "DeviceClass");
     let owners =
         json!([{"apiVersion": api_version, "kind": kind, "name": MIG_CLASS, "uid": owner}]);
@@ -128,7 +150,7 @@ pub fn profile_class(profile: &str, resource: Option<String>, owner: &str) -> Va
         "apiVersion": api_version,
         "kind": kind,
         "metadata": {"name": class_name(profile), "labels": {MANAGED_BY.0: MANAGED_BY.1}, "ownerReferences": owners},
-        "spec": {"selectors": [{"cel": {"expression": profile_selector(profile)}}], "extendedResourceName": resource},
+        "spec": {"selectors": Value::from_iter(selectors), "extendedResourceName": resource},
     })
 }
 

@@ -5,19 +5,21 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use gpu_dra_crds::{AllocatableDevice, Instance, NodeAllocationStateStatus};
+use gpu_dra_crds::{AllocatableDevice, Allocation, Instance, NodeAllocationStateStatus};
 use gpu_dra_engine::matcher::{
-    DeviceKind, DeviceMatcher, DeviceTaint, Match, Matches, Reads, SelectorError, SelectorFault,
+    DeviceKind, DeviceMatcher, DeviceTaint, Grant, Match, Matches, Reads, SelectorError,
+    SelectorFault, Served,
 };
-use gpu_dra_model::{Claim, DeviceSelector, Key};
+use gpu_dra_model::{Cause, Claim, DeviceSelector, Key};
 use gpu_dra_planner::parse_quantity_millis;
 use gpu_dra_v1::names::{DRIVER, pool_name};
-use gpu_dra_v1::{Catalog, Entry, TaintRule, TaintRuleSpec};
+use gpu_dra_v1::{Catalog, Entry, Picked, TaintRule, TaintRuleSpec};
 use k8s_openapi::api::resource::v1::Device;
-use parking_lot::Mutex;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::cel::{self, Programs};
 use super::convert::expressions;
+use super::grants::Specs;
 
 /// The engine reads it and the adapter updates it, one after the other.
 #[derive(Default)]
@@ -31,6 +33,7 @@ struct State {
     classes: BTreeMap<String, Vec<String>>,
     /// Those of each claim that waits. What is known of them is kept, also if that is a fault.
     claims: BTreeMap<Key, Vec<String>>,
+    specs: Specs,
     programs: Programs,
     known: BTreeMap<DeviceSelector, Known>,
 }
@@ -70,6 +73,10 @@ impl Inventory {
 impl Selectors {
     pub fn status(&self, node: &str) -> Option<Arc<NodeAllocationStateStatus>> {
         self.0.lock().nodes.get(node).map(|it| it.status.clone())
+    }
+
+    pub fn specs(&self) -> MappedMutexGuard<'_, Specs> {
+        MutexGuard::map(self.0.lock(), |state| &mut state.specs)
     }
 
     /// Returns whether that is a change.
@@ -164,6 +171,18 @@ impl DeviceMatcher for Selectors {
         self.0.lock().programs.reads(expression, effort)
     }
 
+    fn grant(
+        &self,
+        claim: &Claim,
+        node: &str,
+        devices: &Allocation,
+        served: &Served,
+    ) -> Result<Grant, Cause> {
+        let status = self.status(node).unwrap_or_default();
+        let picked = Picked { node, devices, requests: &served.requests, watched: &served.watched };
+        self.specs().grant(claim, &picked, &status)
+    }
+
     fn forget_unused(&self) {
         let state = &mut *self.0.lock();
         state.known.retain(|_, known| std::mem::take(&mut known.is_used));
@@ -200,17 +219,22 @@ impl State {
             };
             let (occupied, empty): (Vec<_>, Vec<_>) =
                 entries.iter().copied().partition(has_instance);
-            let mut found = None;
-            for entry in occupied.into_iter().chain(empty.into_iter().take(1)) {
+            let (mut found, mut excluded) = (None, Vec::new());
+            for alike in occupied.chunks(1).chain([&empty[..]]) {
+                let Some(entry) = alike.first() else { continue };
                 let (device, is_seen) =
                     (entry.device(), is_in_mode && (is_partitionable || entry.cut.is_none()));
                 match self.programs.pass(&selector.expressions, DRIVER, &device, effort) {
-                    Ok(true) if has_capacity(&device, selector) => found = Some(device),
+                    Ok(true) if has_capacity(&device, selector) => {
+                        found = Some(device);
+                        continue;
+                    }
                     Ok(_) => {}
                     // The scheduler does not stumble over a device that is not published.
                     Err(SelectorError { fault: SelectorFault::Lacks(_), .. }) if !is_seen => {}
                     Err(error) => return Err(error),
                 }
+                excluded.extend(alike.iter().filter_map(|it| Some(it.cut?.1)));
             }
             let Some(device) = found else {
                 matches.rejected.insert(kind);
@@ -224,9 +248,10 @@ impl State {
                 uuid: uuid.clone(),
                 kind,
                 is_published: is_in_mode && gpu.unavailable.is_none(),
-                positions: entries.len(),
+                positions: entries.len() - excluded.len(),
                 values: selector.attributes.iter().map(|name| cel::shown(&device, name)).collect(),
                 taints,
+                excluded,
             });
         }
         Ok(matches)

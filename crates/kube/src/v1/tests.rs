@@ -2,6 +2,7 @@
 
 mod admin;
 mod advice;
+mod allocation;
 mod classes;
 mod cost;
 mod limitations;
@@ -11,4 +12,5 @@ mod requests;
 mod selectors;
 mod tenants;
 mod timing;
+mod trials;
 mod world;

@@ -2,6 +2,7 @@
 
 mod capacity;
 mod explanations;
+mod index;
 mod inputs;
 mod oracle;
 mod packing;

@@ -45,9 +45,10 @@ fn plain(paths: &[&str]) -> Vec<Value> {
 fn the_chart_installs_the_plain_manifests_of_the_served_api_as_they_are_and_no_others() {
     let common = plain(&["crds", "rbac", "admission"]);
     let classic = plain(&["rbac/classic", "resource-class.yaml"]);
-    let v1 = plain(&["rbac/v1", "admission/v1", "device-classes.yaml"]);
+    let v1 = plain(&["rbac/v1", "admission/v1", "scheduler-mode"]);
+    let controller = plain(&["rbac/v1", "admission/v1", "device-classes.yaml"]);
     let guarded = [&v1[..], &plain(&["admission/allocation-mode-all"])].concat();
-    let all = [&common[..], &classic, &guarded].concat();
+    let all = [&common[..], &classic, &guarded, &controller].concat();
     for (cluster, added) in [
         (&dist::CLASSIC[..], &classic[..]),
         (&dist::CLASSIC[1..], &classic),
@@ -60,10 +61,12 @@ fn the_chart_installs_the_plain_manifests_of_the_served_api_as_they_are_and_no_o
         (&["--kube-version=1.36.1+k3s1"], &guarded),
         (&["--kube-version=1.36.2"], &v1),
         (&["--kube-version=1.37.0"], &v1),
+        (&["--kube-version=1.34.9", "--set=allocator="], &controller),
+        (&["--kube-version=1.35.0", "--set=allocator=controller"], &controller),
         (&["--kube-version=1.31.0"], &[]),
         (&["--kube-version=1.33.4"], &[]),
     ] {
-        let mut rendered = render_for(cluster, &[]);
+        let mut rendered = render_for(&[dist::SCHEDULER_MODE], cluster);
         for object in &mut rendered {
             let is_crd = object["kind"] == "CustomResourceDefinition";
             let metadata = object["metadata"].as_object_mut().unwrap();

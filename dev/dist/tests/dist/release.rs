@@ -39,8 +39,8 @@ fn the_same_programs_give_the_same_files_at_another_time_and_place() {
     let mut check = Command::new("sha256sum");
     let checked =
         run(check.arg("--check").arg(second.checksums).current_dir(dir.path().join("out")));
-    assert_eq!(checked.lines().count(), 5);
-    assert_eq!(fs::read_dir(dir.path().join("out")).unwrap().count(), 6);
+    assert_eq!(checked.lines().count(), 6);
+    assert_eq!(fs::read_dir(dir.path().join("out")).unwrap().count(), 7);
     assert_eq!(Vec::from_iter(files_in(&second.plugin)), ["LICENSE", "kubectl-gpu"]);
 }
 

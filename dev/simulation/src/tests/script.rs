@@ -23,11 +23,11 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// runs until the script starts it, and no fault strikes but those that it causes.
 pub fn play(script: impl Fn(&mut World) -> Verdict) {
     for timing in 0..TIMINGS {
-        let mut world = World::new(timing, None, Some(Vec::new()));
+        let mut world = World::new(timing, Default::default(), Some(Vec::new()));
         world.clock.is_stormy = false;
         let gpus = vec![Gpu::new(NODE, 0, A30, false)];
         world.nodes = vec![Node { name: NODE.into(), gpus, ..Node::default() }];
-        world.api.fixtures = workload::fixtures([NODE].into_iter());
+        world.api.fixtures = workload::fixtures([NODE].into_iter(), false);
         (world.settings, world.existing_mig) = (Default::default(), ExistingMig::Keep);
 
         let verdict = script(&mut world).and_then(|()| world.calm()).and_then(|()| world.drain());

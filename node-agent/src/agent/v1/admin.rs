@@ -4,9 +4,9 @@
 //! Its containers get a GPU's own node and the capability to monitor MIG, but never an instance's
 //! node: instances come and go while a monitor runs, and one that a container can open is in use.
 
-use gpu_dra_crds::Failure;
+use gpu_dra_crds::{Failure, WatchedDevice};
+use gpu_dra_v1::Granted;
 use gpu_dra_v1::names::gpu_of;
-use gpu_dra_v1::{Granted, Watched};
 
 use crate::claim_error::{ClaimError, NotReady};
 use crate::{Agent, Device, Scan, is_plain_uid};
@@ -33,7 +33,12 @@ impl Agent {
     }
 
     pub(in crate::agent) fn is_stale_admin_spec(&self, id: &str) -> bool {
-        let claims = self.claims.granted.as_ref().zip(id.strip_prefix(PREFIX));
+        let claims = self
+            .claims
+            .granted
+            .as_ref()
+            .filter(|_| !self.claims.is_partial)
+            .zip(id.strip_prefix(PREFIX));
         claims.is_some_and(|(claims, uid)| claims.get(uid).is_none_or(|it| it.watched.is_empty()))
     }
 
@@ -54,7 +59,7 @@ impl Agent {
         let status =
             self.report.previous.as_ref().filter(|_| self.is_surveyed()).ok_or(NotReady::Soon)?;
         let mut devices = Vec::new();
-        for Watched { name, is_every_gpu, .. } in &granted.watched {
+        for WatchedDevice { name, is_every_gpu, .. } in &granted.watched {
             let named = status.gpus().find(|gpu| gpu.device_name.as_deref() == Some(gpu_of(name)));
             let is_meant =
                 |scan: &&Scan| *is_every_gpu || named.is_some_and(|it| it.uuid == scan.info.uuid);

@@ -14,6 +14,10 @@ use crate::{Agent, LiveClaim, Now, Step, StepError, StepResult};
 pub(in crate::agent) struct Claims {
     /// By uid; `None` until the watch has listed them.
     pub granted: Option<BTreeMap<String, Granted>>,
+    /// They come from a ledger that the controller has yet to fill, so others may exist.
+    pub is_partial: bool,
+    /// What the controller had begun to give out when the scheduler took over, by uid.
+    pub half_done: BTreeMap<String, Allocation>,
     /// Those that cannot be served as they are.
     pub refused: BTreeMap<String, Failure>,
     reporting: BTreeMap<String, Reporting>,
@@ -49,6 +53,26 @@ impl Claims {
 }
 
 impl Agent {
+    pub(in crate::agent) fn see_v1_ledger(
+        &mut self,
+        ledger: BTreeMap<String, AllocatedClaim>,
+        is_complete: bool,
+        now: Now,
+    ) {
+        if self.scheduler_allocates() {
+            // All other entries only mirror the claims.
+            let begun = ledger.into_iter().filter(|(_, it)| it.claim_version.is_some());
+            self.claims.half_done = begun.map(|(uid, it)| (uid, it.allocation)).collect();
+        } else {
+            let mut granted =
+                self.claims.granted.take().filter(|_| !is_complete).unwrap_or_default();
+            let read = |(uid, entry)| (uid, Granted::of_entry(entry, &self.config.node));
+            granted.extend(ledger.into_iter().map(read));
+            (self.claims.granted, self.claims.is_partial) = (Some(granted), !is_complete);
+        }
+        self.follow_claims(now);
+    }
+
     /// Looks device names up. A recorded claim keeps the GPUs that its names meant at the time.
     fn resolver(&self) -> impl Fn(&Granted) -> Result<Allocation, Failure> {
         let catalog = LazyCell::new(|| self.report.previous.as_ref().map(Catalog::of));
@@ -94,7 +118,9 @@ impl Agent {
     }
 
     pub(in crate::agent) fn report_devices(&mut self, turn: &mut Turn) {
-        let Some(status) = self.report.composed() else { return };
+        let Some(status) = self.report.composed().filter(|_| self.scheduler_allocates()) else {
+            return;
+        };
         for (uid, granted) in self.claims.granted.iter().flatten() {
             let Some(devices) = reports(granted, self.ledger.get(uid), status) else { continue };
             let reporting = self.claims.reporting.entry(uid.clone()).or_default();

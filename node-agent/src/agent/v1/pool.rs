@@ -1,4 +1,8 @@
 //! Keeps the node's ResourceSlices in step with its status, whoever deletes or changes them.
+//!
+//! The scheduler and the controller must never allocate on a node at once. The controller stays away
+//! while the status has the condition `SlicesPublished`, so that comes before the first slice and
+//! goes after the last.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -18,6 +22,8 @@ const SCHEDULER_LAG: Duration = Duration::from_secs(1);
 /// How long the former pool stays empty before the present one appears. Allocations that the
 /// scheduler made from it meanwhile reach the claims, and are then left out.
 const RENAME_PAUSE: Duration = Duration::from_secs(5);
+/// The same between the last slice and the controller's first allocation.
+const HANDOVER_PAUSE: Duration = RENAME_PAUSE;
 
 #[derive(Clone, Debug, Default)]
 pub(in crate::agent) struct Pool {
@@ -33,6 +39,8 @@ pub(in crate::agent) struct Pool {
     written_at: Duration,
     retry: Retry,
     is_settled: bool,
+    /// The controller allocates, and the scheduler can no longer go by any slice.
+    is_withdrawn: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -97,10 +105,15 @@ impl Agent {
         if !self.is_v1() {
             return;
         }
+        if !self.scheduler_allocates() {
+            return self.withdraw_pool(turn);
+        }
         self.plan_pool();
+        let is_announced = self.report.seen_status().is_some_and(|it| it.is_published());
         let pool = &mut self.pool;
         pool.is_settled = false;
-        if pool.is_busy {
+        // The slices are watched only once it is known who allocates.
+        if pool.is_busy || pool.seen.is_none() {
             return;
         }
         if pool.awaited.is_some() {
@@ -124,9 +137,34 @@ impl Agent {
                 self.report.touch(turn.now);
             }
             pool.is_settled = turn.reached(pool.written_at + SCHEDULER_LAG);
-        } else if !plan.is_rename || turn.reached(pool.written_at + RENAME_PAUSE) {
+        } else if (is_announced || pool.seen.iter().any(|it| !it.is_empty()))
+            && (!plan.is_rename || turn.reached(pool.written_at + RENAME_PAUSE))
+        {
             (pool.is_busy, pool.awaited) = (true, Some(plan.wanted.clone()));
             turn.start(Step::WriteSlices(plan.writes.clone()));
+        }
+    }
+
+    /// Whether the scheduler may allocate from the node's slices, or soon will.
+    pub(in crate::agent) fn is_published(&self) -> bool {
+        let had_slices = self.report.previous.iter().any(|it| it.is_published())
+            || self.pool.seen.iter().any(|it| !it.is_empty());
+        self.scheduler_allocates() || self.is_v1() && had_slices && !self.pool.is_withdrawn
+    }
+
+    fn withdraw_pool(&mut self, turn: &mut Turn) {
+        let pool = &mut self.pool;
+        let Some(seen) = pool.seen.as_ref().filter(|_| !pool.is_busy) else { return };
+        let is_withdrawn = seen.is_empty() && turn.reached(pool.written_at + HANDOVER_PAUSE);
+        if std::mem::replace(&mut pool.is_withdrawn, is_withdrawn) != is_withdrawn {
+            self.report.touch(turn.now);
+        }
+        let echo = pool.awaited.as_ref().map_or(Duration::ZERO, |_| pool.written_at + ECHO_TIMEOUT);
+        if seen.is_empty() {
+            pool.retry = Retry::default();
+        } else if turn.reached(pool.retry.at.max(echo)) {
+            (pool.is_busy, pool.awaited) = (true, Some(Vec::new()));
+            turn.start(Step::WriteSlices(writes(&[], seen)));
         }
     }
 
@@ -176,7 +214,7 @@ impl Agent {
         }
     }
 
-    /// What claims that are gone may hold for long. One that the kubelet has unprepared goes within
+    /// What is taken without any claim showing it. One that the kubelet has unprepared goes within
     /// moments, which a prepare call waits out.
     fn lingering(&self) -> BTreeMap<String, Allocation> {
         let lingers = |uid: &String| {
@@ -184,6 +222,9 @@ impl Agent {
             progress.release.as_ref().is_some_and(|it| progress.prepared || it.is_stuck())
         };
         let records = self.checkpoint.claims.iter().filter(|(uid, _)| lingers(uid));
-        records.map(|(uid, record)| (uid.clone(), record.allocation.clone())).collect()
+        let is_unknown = |uid| self.claims.granted.iter().all(|all| !all.contains_key(uid));
+        let half_done = self.claims.half_done.iter().filter(|(uid, _)| is_unknown(*uid));
+        let held = records.map(|(uid, record)| (uid, &record.allocation)).chain(half_done);
+        held.map(|(uid, devices)| (uid.clone(), devices.clone())).collect()
     }
 }

@@ -56,7 +56,10 @@ fn a_rehearsed_pod_takes_room_from_the_next() {
     let mut advisor = world.advisor();
     let mut rehearse = |name| advisor.rehearse(&WorkloadId::Pod(key(name)));
     let WorkloadStatus::Fits(placed) = rehearse("a") else { panic!("the GPU is empty") };
-    assert_eq!(rehearse("shares-a"), WorkloadStatus::Allocated(placed));
+    let WorkloadStatus::Allocated(shared) = rehearse("shares-a") else {
+        panic!("it has a's claim")
+    };
+    assert_eq!((shared.node, shared.devices), (placed.node, placed.devices));
     assert!(matches!(rehearse("b"), WorkloadStatus::Stuck(_)));
     assert!(
         matches!(rehearse("typo"), WorkloadStatus::Stuck(cause) if cause.reason.name() == "MissingClaim")

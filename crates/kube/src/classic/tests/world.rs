@@ -56,7 +56,7 @@ impl World {
 
     pub fn restart(&mut self) {
         self.allocator = Allocator::new(DraApi::Classic, self.settings.clone());
-        for &kind in Kind::of(DraApi::Classic) {
+        for &kind in Kind::of(DraApi::Classic, self.settings.mode) {
             let of_kind = self.objects.iter().filter(|((own, _), _)| *own == kind);
             let objects = of_kind.map(|(_, value)| typed(kind, value)).collect();
             self.allocator.observe(Change::Listed(kind, objects), self.now);
@@ -189,7 +189,7 @@ impl World {
     }
 
     pub fn advisor(&self) -> Advisor {
-        let mut advisor = Advisor::new(DraApi::Classic);
+        let mut advisor = Advisor::new(DraApi::Classic, self.settings.mode);
         for ((kind, _), value) in &self.objects {
             advisor.observe(Change::Applied(typed(*kind, value)));
         }

@@ -2,9 +2,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpu_dra_crds::DraApi;
+use gpu_dra_engine::Settings;
 pub use gpu_dra_engine::Target;
 use gpu_dra_model::Key;
+pub use gpu_dra_model::Mode;
 pub use gpu_dra_model::WorkloadId;
+use gpu_dra_model::classes::LEFT_TO_CONTROLLER;
 pub use serde_json::{Value, from_value, json};
 
 use crate::classic::tests::world::{self as classic, a100s, merge};
@@ -18,6 +21,7 @@ pub const OURS: &str = "device.attributes['gpu.nvidia.com']";
 /// All objects lie in one namespace, and their uid is their name.
 pub struct World {
     pub allocator: Allocator,
+    mode: Mode,
     objects: BTreeMap<(Kind, String), Value>,
     version: u64,
     pub now: Duration,
@@ -75,6 +79,7 @@ impl World {
     pub fn new(mig_modes: &[bool]) -> Self {
         let mut world = Self {
             allocator: Allocator::new(DraApi::V1, Default::default()),
+            mode: Mode::Scheduler,
             objects: BTreeMap::new(),
             version: 0,
             now: Duration::ZERO,
@@ -93,9 +98,38 @@ impl World {
         world
     }
 
+    /// The same in controller mode, with its classes made.
+    pub fn in_controller_mode(mig_modes: &[bool]) -> Self {
+        let mut world = Self::new(mig_modes);
+        world.switch_to(Mode::Controller);
+        world.wait(2.0);
+        world
+    }
+
+    pub fn switch_to(&mut self, mode: Mode) {
+        for class in [GPU, MIG] {
+            let own = self.get(Kind::Class, class)["spec"]["selectors"]
+                .as_array()
+                .unwrap()
+                .last()
+                .cloned();
+            let left = (mode == Mode::Controller)
+                .then(|| json!({"cel": {"expression": LEFT_TO_CONTROLLER}}));
+            self.put(
+                Kind::Class,
+                class,
+                json!({"spec": {"selectors": Value::from_iter(left.into_iter().chain(own))}}),
+            );
+        }
+        assert!(self.allocator.is_superseded() && self.decide().is_empty());
+        self.mode = mode;
+        self.restart();
+    }
+
     pub fn restart(&mut self) {
-        self.allocator = Allocator::new(DraApi::V1, Default::default());
-        Kind::of(DraApi::V1).iter().for_each(|kind| self.relist(*kind));
+        self.allocator =
+            Allocator::new(DraApi::V1, Settings { mode: self.mode, ..Default::default() });
+        Kind::of(DraApi::V1, self.mode).iter().for_each(|kind| self.relist(*kind));
     }
 
     pub fn relist(&mut self, kind: Kind) {
@@ -213,7 +247,7 @@ impl World {
     }
 
     pub fn advisor(&self) -> Advisor {
-        let mut advisor = Advisor::new(DraApi::V1);
+        let mut advisor = Advisor::new(DraApi::V1, self.mode);
         for ((kind, _), value) in &self.objects {
             advisor.observe(Change::Applied(typed(*kind, value)));
         }
@@ -252,6 +286,8 @@ impl World {
             Target::Claim(claim) => (Kind::Claim, &claim.name),
             Target::Class(name) => (Kind::Class, name),
             Target::Event(involved) => (Kind::Pod, &involved.id.key().name),
+            Target::Pod(key) => (Kind::Pod, &key.name),
+            Target::Parameters(kind, key) => ((*kind).into(), &key.name),
             other => panic!("the allocator may not touch {other:?}"),
         };
         let (verb, change) = match &call.verb {
@@ -269,7 +305,7 @@ impl World {
                     .push((name.clone(), format!("{}: {}", cause.reason.name(), cause.message)));
                 ("warn", None)
             }
-            other => panic!("the allocator may not {other:?}"),
+            Verb::Get => ("get", Some(Change::Applied(typed(kind, self.get(kind, name))))),
         };
         self.log.push(format!("{verb} {name}"));
         let reply = match &change {

@@ -1,4 +1,4 @@
-//! Keeps a DeviceClass for each MIG profile that the cluster has, so that plain requests work.
+//! Keeps a DeviceClass for each MIG profile that the cluster has, for claims and plain requests to name.
 //!
 //! They belong to the chart's class of all slices, so they are collected when it is uninstalled.
 
@@ -8,7 +8,7 @@ use std::time::Duration;
 use gpu_dra_model::Class;
 use gpu_dra_model::classes::{MIG_CLASS, class_name, profile_selector, resource_name};
 
-use crate::engine::Engine;
+use super::Engine;
 use crate::snapshot::GpuNode;
 use crate::work_queue::Task;
 use crate::write::{Target, Write};
@@ -26,17 +26,22 @@ fn can_be_named(profile: &&str) -> bool {
 }
 
 impl Engine {
-    /// Those of the GPUs in MIG mode, on the nodes that exist.
+    /// Those of the GPUs that are in MIG mode or that we may switch, on the nodes that exist.
     fn profiles(&self) -> BTreeSet<&str> {
         let nodes = self.snapshot.reported().filter(|(name, _)| self.snapshot.hosts.exists(name));
         let gpus = nodes.flat_map(|(_, node)| node.reported_gpus());
-        let mut geometries: Vec<_> =
-            gpus.filter(|it| it.facts.mig_enabled).filter_map(|it| it.geometry.as_ref()).collect();
+        let mut geometries: Vec<_> = gpus
+            .filter(|it| it.facts.mig_enabled || it.switchable && !self.scheduler_allocates())
+            .filter_map(|it| it.geometry.as_ref())
+            .collect();
         geometries.dedup();
         geometries.into_iter().flat_map(|geometry| geometry.profiles()).collect()
     }
 
-    pub(in crate::engine) fn keep_classes(&mut self) {
+    pub(super) fn keep_classes(&mut self) {
+        if self.snapshot.matcher.is_none() {
+            return;
+        }
         let profiles = self.profiles().into_iter().filter(can_be_named);
         let wanted: BTreeMap<_, _> = profiles.map(|it| (class_name(it), it.to_owned())).collect();
         wanted.iter().for_each(|(name, profile)| self.provide(name, profile));
@@ -65,7 +70,7 @@ impl Engine {
     }
 
     /// Whether a class is on its way, and nothing has gone wrong with that yet.
-    pub(in crate::engine) fn is_making_classes(&self) -> bool {
+    pub(super) fn is_making_classes(&self) -> bool {
         self.calls.first_tries().any(|target| matches!(target, Target::Class(_)))
     }
 
@@ -78,17 +83,20 @@ impl Engine {
         let is_free = |name: &String| {
             classes.values().all(|it| it.is_generated || it.resource.as_ref() != Some(name))
         };
-        let resource = Some(resource_name(profile)).filter(is_free);
+        let mode = self.settings.mode;
+        let resource =
+            Some(resource_name(profile)).filter(|it| self.scheduler_allocates() && is_free(it));
         let is_right = |it: &Class| {
             it.owners == [owner.as_str()]
                 && it.expressions == [profile_selector(profile)]
-                && it.resource == resource
+                && (&it.resource, it.mode) == (&resource, mode)
         };
         let version = match classes.get(name) {
             Some(class) if !class.is_generated || is_right(class) => return,
             class => class.map_or(0, |it| it.version),
         };
-        let write = Write::ProfileClass { profile: profile.into(), resource, owner: owner.clone() };
+        let write =
+            Write::ProfileClass { profile: profile.into(), resource, mode, owner: owner.clone() };
         let aim = format!("{write:?}");
         self.send_once(Target::Class(name.into()), version, write, &aim, Task::Classes);
     }

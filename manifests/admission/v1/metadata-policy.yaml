@@ -1,7 +1,7 @@
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: gpu-dra-controller-reminders
+  name: gpu-dra-controller-metadata
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -19,18 +19,20 @@ spec:
   validations:
     - expression: >-
         object.metadata.?labels == oldObject.metadata.?labels &&
-        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        oldObject.metadata.?finalizers.orValue([]).all(it, it in object.metadata.?finalizers.orValue([])) &&
+        object.metadata.?finalizers.orValue([]).all(it, it == "resource.kubernetes.io/delete-protection" ||
+          it in oldObject.metadata.?finalizers.orValue([])) &&
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
         variables.before.all(key, key in variables.after) &&
-        variables.after.all(key, key == "gpu.resource.nvidia.com/reminders" ||
+        variables.after.all(key, key in ["gpu.resource.nvidia.com/reminders", "gpu.resource.nvidia.com/abandoned"] ||
           key in variables.before && variables.before[key] == variables.after[key])
       reason: Forbidden
-      message: the controller may only change a claim's annotation gpu.resource.nvidia.com/reminders
+      message: the controller may only add Kubernetes' finalizer to a claim, and change its own annotations
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: gpu-dra-controller-reminders
+  name: gpu-dra-controller-metadata
 spec:
-  policyName: gpu-dra-controller-reminders
+  policyName: gpu-dra-controller-metadata
   validationActions: [Deny]

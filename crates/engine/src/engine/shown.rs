@@ -1,4 +1,4 @@
-//! What the engine shows of the scheduler's work, in ledgers and classes.
+//! What the engine writes only to show it: the classes of profiles, and the scheduler's allocations.
 //!
 //! A write is not repeated while its watch lags, or when the API server stores something else than
 //! it was sent, as it does with a field whose feature gate is off.
