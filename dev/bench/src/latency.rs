@@ -115,13 +115,14 @@ pub async fn one_at_a_time_in_controller_mode(bench: &Bench) -> Result<Vec<Row>>
         warm_controller(world).await?;
         prepare_to_bind(world).await
     };
-    let [plain, floor, one, three] = rig::on_stock(async |world| {
-        let (bound, mut times) = (prepare(world).await?, [const { Vec::new() }; 4]);
+    let [plain, floor, floor_of_three, one, three] = rig::on_stock(async |world| {
+        let (bound, mut times) = (prepare(world).await?, [const { Vec::new() }; 5]);
         let mut mix = MIX.iter().cycle().map(|&index| PROFILES[index]);
         // In turns, so that all see the machine at the same speed.
         for number in 0..pods {
             let [one, three] = [1, 3].map(|count| Vec::from_iter(mix.by_ref().take(count)));
-            for (kind, claims) in [vec![], vec![rig::NO_DEVICE], one, three].iter().enumerate() {
+            let [none, empty, three_empty] = [0, 1, 3].map(|count| vec![rig::NO_DEVICE; count]);
+            for (kind, claims) in [none, empty, three_empty, one, three].iter().enumerate() {
                 // The last pod's Events would count against this one.
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 times[kind].push(bind(world, &bound, &format!("p{kind}-{number}"), claims).await?);
@@ -146,6 +147,7 @@ pub async fn one_at_a_time_in_controller_mode(bench: &Bench) -> Result<Vec<Row>>
             plain.to_string(),
         ),
         row("Kubernetes alone, with a claim for no device", &floor, &plain, None),
+        row("Kubernetes alone, with 3 such claims, against 1", &floor_of_three, &floor, None),
         row("With 1 claim", &one, &plain, Some(5.0)),
         row("With 3 claims, against 1", &three, &one, Some(1.5)),
         Row::new("With 1 claim in scheduler mode", theirs.to_string())
