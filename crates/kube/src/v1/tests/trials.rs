@@ -115,8 +115,9 @@ fn a_pod_that_can_preempt_for_cpu_gets_its_devices_where_it_is_nominated() {
     let annotations = world.get(Kind::NodeState, "n1")["metadata"]["annotations"].to_string();
     assert!(annotations.contains("urgent"), "its slice is not set aside: {annotations}");
 
-    world.delete(Kind::Pod, "polite");
-    world.delete(Kind::Pod, "batch");
+    for other in ["equal", "polite", "batch"] {
+        world.delete(Kind::Pod, other);
+    }
     assert_eq!(node_of(&mut world, "urgent").unwrap(), "n1");
 }
 
