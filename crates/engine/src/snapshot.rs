@@ -4,6 +4,7 @@
 
 mod hosts;
 pub mod matcher;
+mod memory;
 mod node;
 mod overlay;
 mod report;
@@ -22,6 +23,7 @@ use gpu_dra_planner::{Geometry, NodeIndex};
 
 use hosts::Hosts;
 use matcher::DeviceMatcher;
+use memory::Memory;
 use node::NodeChanges;
 pub use node::{GpuNode, Holding};
 pub use overlay::{Assignment, Overlay};
@@ -48,6 +50,8 @@ pub struct Snapshot {
     geometries: Geometries,
     /// By product name, for GPUs whose own agent cannot tell their profiles yet.
     known_models: BTreeMap<String, Arc<Geometry>>,
+    /// The most that any reported GPU has had.
+    largest: Memory,
 }
 
 /// What a new NodeAllocationState has changed.
@@ -137,6 +141,7 @@ impl Snapshot {
                 self.known_models.insert(reported.facts.product_name.clone(), geometry.clone());
             }
         }
+        self.remember_memory(name, report.as_ref());
         let node = self.nodes.entry(name.into()).or_default();
         let reports = node.report.as_ref().zip(report.as_ref());
         let mut difference = Difference {

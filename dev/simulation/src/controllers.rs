@@ -30,9 +30,6 @@ impl World {
     pub fn start_controller(&mut self) {
         let id = self.clock.serial();
         note!(self, "controller {id} starts");
-        if !self.controllers.is_empty() {
-            self.excuse_the_limit();
-        }
         let api = if self.api.is_v1 { DraApi::V1 } else { DraApi::Classic };
         let allocator = Allocator::new(api, self.settings.clone());
         let watches = BTreeMap::new();
@@ -124,6 +121,9 @@ impl World {
 
     /// A call that has been sent lands even if its sender has given up on it, or died.
     fn send(&mut self, id: u64, call: Call) {
+        if self.controllers.get(&id).is_some_and(|it| !it.frozen_until.is_zero()) {
+            self.excuse_the_limit();
+        }
         let is_lost = self.loses_a_reply();
         if is_lost {
             self.answer(id, call.target.clone(), Reply::Failed { retry_after: None });

@@ -25,7 +25,7 @@ const LIMIT: u32 = 6;
 #[derive(Default)]
 pub(crate) struct Policies {
     has_limit: bool,
-    /// Two leaders each count only what they have seen, and a node that has no report counts as empty.
+    /// The quota was deleted, or a leader wrote without its Lease and so counted apart from the other.
     limit_may_be_passed: bool,
     /// By uid: every pod that there has been.
     pods: BTreeMap<String, Pod>,

@@ -249,7 +249,6 @@ impl World {
                 }
                 Change::Deleted(Object::Quota(_)) => self.excuse_the_limit(),
                 Change::Deleted(Object::NodeState(state)) => {
-                    self.excuse_the_limit();
                     self.show_state(self.node_named(name_of(&state.metadata)), None);
                 }
                 _ => {}

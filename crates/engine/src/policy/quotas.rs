@@ -21,19 +21,16 @@ impl<'a> View<'a> {
     /// A slice counts as its share of the GPU's memory slices, and a replica as its share of the
     /// device. What is cut from another claim's device is counted with that claim.
     pub fn memory_of(self, node: &str, devices: &Allocation) -> u64 {
-        let Some(node) = self.snapshot.node(node).filter(|_| devices.parent_claim.is_none()) else {
+        if devices.parent_claim.is_some() {
             return 0;
-        };
+        }
         let mut replicas = devices.replicas_taken().map(|(_, taken)| taken.len() as u64);
         let of = devices.replicas.as_ref().map_or(1, |it| it.of.max(1));
-        let memory = devices.device_ids().filter_map(|(uuid, slice)| {
-            let (taken, gpu) = (replicas.next().unwrap_or(1), node.reported_gpu(uuid)?);
-            let (part, whole) = match slice {
-                Some(it) => (it.placement.size, self.snapshot.geometry_of(gpu)?.slices().max(1)),
-                None => (1, 1),
-            };
-            let device = (gpu.facts.memory_bytes / u64::from(whole)).saturating_mul(part.into());
-            Some((device / u64::from(of)).saturating_mul(taken))
+        let memory = devices.device_ids().map(|(uuid, slice)| {
+            let memory = self.snapshot.memory_of(node, uuid);
+            let device =
+                slice.map_or(memory.whole, |it| memory.slice.saturating_mul(it.placement.size.into()));
+            (device / u64::from(of)).saturating_mul(replicas.next().unwrap_or(1))
         });
         memory.fold(0, u64::saturating_add)
     }

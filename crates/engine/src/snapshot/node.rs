@@ -13,6 +13,7 @@ use gpu_dra_planner::Gpu;
 
 use gpu_dra_model::{Reservation, Uid, Version};
 
+use super::memory::Memory;
 use super::report::Report;
 
 #[derive(Default)]
@@ -29,6 +30,8 @@ pub struct GpuNode {
     pub unwritten_modes: BTreeMap<String, bool>,
     /// `None` while the node has no NodeAllocationState.
     pub report: Option<Report>,
+    /// By UUID: the GPUs that an earlier report had and a later one lacked.
+    pub unreported: BTreeMap<String, Memory>,
     /// What claims hold by their status or by assumption, whatever the ledger says.
     pub holdings: BTreeMap<Uid, Holding>,
     /// The UUIDs of the GPUs that an admin keeps out of allocation.

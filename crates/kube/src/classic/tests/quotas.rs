@@ -48,6 +48,36 @@ fn a_limit_counts_shares_of_memory_slices_and_lowering_it_evicts_nobody() {
 }
 
 #[test]
+fn devices_count_against_the_limit_while_their_node_does_not_report_them() {
+    let losses: [fn(&mut World); 2] = [
+        |world| world.delete(Kind::NodeState, "n1"),
+        |world| world.put(Kind::NodeState, "n1", json!({"status": {"allocatableDevices": []}})),
+    ];
+    // A leader that never saw the smaller GPU takes it for the largest that it knows.
+    let leaders = [(false, "60Gi"), (true, "80Gi")];
+    for (lose_report, (is_new, used)) in losses.iter().flat_map(|it| leaders.map(|l| (it, l))) {
+        let mut world = with_gpus(1);
+        world.report_gpu("n1", 0, json!({"memoryBytes": 60u64 << 30}));
+        quota(&mut world, "ml", json!({"limit": "65Gi"}));
+        assert!(world.run("a", "3g.40gb") && world.run("b", "3g.40gb"));
+        world.node("n2", &[true]);
+
+        lose_report(&mut world);
+        if is_new {
+            world.restart();
+        }
+
+        assert!(!world.run("c", "1g.10gb"));
+        world.wait(2);
+        assert_eq!(world.get(Kind::Quota, "ml")["status"]["used"], used);
+        assert_eq!(world.reasons("c"), ["QuotaExceeded"]);
+        world.end("a");
+        world.wait(6);
+        assert_eq!(world.node_of("c").as_deref(), Some("n2"));
+    }
+}
+
+#[test]
 fn a_pod_that_its_quota_stops_blocks_no_other_namespace_and_is_not_starved_in_its_own() {
     let mut world = with_gpus(2);
     quota(&mut world, "ml", json!({"limit": "80Gi"}));
