@@ -83,6 +83,8 @@ pub struct QueuedWorkload {
     /// Until when its reservation, or its last try at one, stands.
     pub reservation_until: Option<Duration>,
     pub reservations_made: u32,
+    /// Its reservation is of room that pods which are ending will leave.
+    pub awaits_ending_pods: bool,
     /// How much GPU memory it would take, if its quota's limit has ever stopped it.
     pub over_quota: Option<u64>,
     /// How often room was made for it, and when that may next be done.

@@ -23,7 +23,7 @@ use gpu_dra_planner::{Geometry, NodeIndex};
 
 use hosts::Hosts;
 use matcher::DeviceMatcher;
-use memory::Memory;
+pub use memory::Memory;
 use node::NodeChanges;
 pub use node::{GpuNode, Holding};
 pub use overlay::{Assignment, Overlay};
@@ -51,7 +51,7 @@ pub struct Snapshot {
     /// By product name, for GPUs whose own agent cannot tell their profiles yet.
     known_models: BTreeMap<String, Arc<Geometry>>,
     /// The most that any reported GPU has had.
-    largest: Memory,
+    pub largest: Memory,
 }
 
 /// What a new NodeAllocationState has changed.

@@ -136,7 +136,7 @@ impl Adapter {
         fn group<T>(devices: Vec<T>) -> Option<Devices<T>> {
             (!devices.is_empty()).then_some(Devices { devices })
         }
-        let status = self.selectors.status(&granted.node)?;
+        let status = self.selectors.status(&granted.node).unwrap_or_default();
         let catalog = Catalog::of(&status);
         let taken =
             granted.allocation(&catalog).ok().filter(|_| !granted.only_watches()).or_else(|| {

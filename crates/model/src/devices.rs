@@ -66,6 +66,15 @@ pub struct AttributeConstraint {
     pub is_distinct: bool,
 }
 
+impl DeviceClaim {
+    /// How many devices it can take, whichever alternatives it gets.
+    pub fn most_devices(&self) -> u64 {
+        let count = |it: &Alternative| it.count.unwrap_or(MOST_DEVICES).clamp(0, MOST_DEVICES);
+        let taking = self.requests.iter().filter(|it| it.access == DeviceAccess::Exclusive);
+        taking.filter_map(|it| it.alternatives.iter().map(count).max()).sum::<i64>().unsigned_abs()
+    }
+}
+
 impl Alternative {
     pub fn check_count(&self) -> Result<(), Cause> {
         if let Some(mode) = &self.unknown_mode {

@@ -76,6 +76,9 @@ fn with_moves(mix: Mix, requests: usize) -> Result<(f64, usize)> {
     Ok((packing::percent_lost(&stream, admitted), moved))
 }
 
+/// How many pods of each profile evict others.
+const PREEMPTORS: usize = 20;
+
 pub fn victims(bench: &Bench) -> Result<Vec<Row>> {
     let (nodes, mut rng) = (bench.size(1000), StdRng::seed_from_u64(0));
     let mut cluster = InMemory::new(nodes, Settings { preemption: true, ..Settings::default() })?;
@@ -94,17 +97,28 @@ pub fn victims(bench: &Bench) -> Result<Vec<Row>> {
         }
     }
     let plain = Samples::of(plain).median();
+    // The first pod with a selector pays for trying it on every GPU, with or without preemption.
+    let before = cluster.spent;
+    let first = cluster.create_pod(LARGE, json!({"spec": {"preemptionPolicy": "Never"}}))?;
+    let new_selector = Row::new(
+        "The first pod with a new selector, which evicts nobody",
+        time(cluster.spent - before),
+    );
+    cluster.end_pod(&first)?;
     let row = |profile: &str| {
         let mut took = Vec::new();
         // A pod may fit into what an earlier one's victim leaves over, and then does not count.
-        for _ in 0..20 {
+        for created in 0.. {
+            ensure!(created < 7 * PREEMPTORS, "too few are evicted for {profile}");
             let before = cluster.spent;
             cluster.create_pod(profile, json!({"spec": {"priority": 9}}))?;
             if !std::mem::take(&mut cluster.evicted).is_empty() {
                 took.push(cluster.spent - before);
             }
+            if took.len() == bench.size(PREEMPTORS) {
+                break;
+            }
         }
-        ensure!(!took.is_empty(), "nobody is evicted for {profile}");
         let took = Samples::of(took);
         let ratio = took.median().div_duration_f64(plain);
         let work = format!("Choosing victims for {profile} among {} full GPUs", 8 * nodes);
@@ -114,7 +128,7 @@ pub fn victims(bench: &Bench) -> Result<Vec<Row>> {
         )
         .target("100 times", ratio <= 100.0))
     };
-    [SMALL, "3g.40gb", LARGE].into_iter().map(row).collect()
+    [SMALL, "3g.40gb", LARGE].into_iter().map(row).chain([Ok(new_selector)]).collect()
 }
 
 pub fn starvation(bench: &Bench) -> Result<Vec<Row>> {

@@ -83,7 +83,7 @@ impl Engine {
         self.round.note_search(rank, None, 0);
         match plan {
             Some(plan) if !plan.victims.is_empty() => self.reserve_plan(plan),
-            Some(_) => self.tasks.add_at(self.now + PLAN_TIME, Task::Explain),
+            Some(plan) => self.keep_until_vacated(plan.places, PLAN_TIME),
             None => self.round.note_hopeless(rank, group),
         }
     }

@@ -122,17 +122,31 @@ impl Engine {
     ) {
         let Some(queued) = self.queue.get_mut(id) else { return };
         queued.stuck_since.get_or_insert(self.now);
-        let (rank, until) = (queued.rank, queued.reservation_until);
-        let stands = match &assignment {
-            Some(Assignment { devices, .. }) => {
-                let standing = self.queue.reservations.get(rank);
-                standing.is_some_and(|it| it.devices.iter().eq(devices.iter().map(|(_, it)| it)))
-            }
-            None => until.is_some(),
-        };
-        if !stands {
+        let is_tried = queued.reservation_until.is_some();
+        if !assignment.as_ref().map_or(is_tried, |it| self.has_reserved(id, it)) {
             self.set_reservation(id, assignment, span);
         }
+    }
+
+    /// Pods that are ending make this room. Those behind must not wait for it too, but make their own.
+    pub(super) fn keep_until_vacated(
+        &mut self,
+        places: Vec<(WorkloadId, Assignment)>,
+        span: Duration,
+    ) {
+        let stands = places.iter().all(|(id, it)| self.has_reserved(id, it));
+        for (id, assignment) in places {
+            if !stands {
+                self.set_reservation(&id, Some(assignment), span);
+                self.room_changed();
+            }
+            self.queue.get_mut(&id).into_iter().for_each(|it| it.awaits_ending_pods = true);
+        }
+    }
+
+    fn has_reserved(&self, id: &WorkloadId, Assignment { devices, .. }: &Assignment) -> bool {
+        let standing = self.queue.get(id).and_then(|it| self.queue.reservations.get(it.rank));
+        standing.is_some_and(|it| it.devices.iter().eq(devices.iter().map(|(_, it)| it)))
     }
 
     pub(super) fn expire_reservation(&mut self, id: &WorkloadId) {
@@ -144,7 +158,7 @@ impl Engine {
 
     pub(super) fn lift_reservation(&mut self, id: &WorkloadId) {
         let Some(queued) = self.queue.get_mut(id) else { return };
-        queued.reservation_until = None;
+        (queued.reservation_until, queued.awaits_ending_pods) = (None, false);
         let rank = queued.rank;
         if let Some(node) = self.queue.reservations.remove(rank) {
             self.tasks.add(Task::Ledger(node.clone()));

@@ -37,8 +37,10 @@ impl<'a> View<'a> {
         let (first, _) = group.first()?;
         let grounds = self.grounds(self.cache.pod_of(first)?, aim);
         let quota = self.quota_of(&first.key().namespace);
-        let held =
-            quota.map_or(0, |it| grounds.staying(it).saturating_add(self.promised(it, first)));
+        let held = quota.map_or(0, |it| {
+            let coming = self.promised(it, first).saturating_add(self.awaited_ahead(it, first));
+            grounds.staying(it).saturating_add(coming)
+        });
         let guaranteed =
             quota.filter(|_| aim == Aim::Preempt { reclaims: true }).map(|it| it.guaranteed);
         if guaranteed.is_some_and(|it| held >= it) {
@@ -137,12 +139,10 @@ impl<'a> View<'a> {
             let grounds = self.grounds(claimant, Aim::Preempt { reclaims: false });
             let quota = self.quota_of(&claimant.0.namespace).filter(|_| !it.victims.is_empty());
             let is_over_limit = |quota: &'a Quota| {
-                let own = waiting().flat_map(|(node, it)| {
-                    it.devices.iter().map(move |it| self.memory_of(node, it))
-                });
+                let own = self.memory_reserved(waiting()).saturating_add(self.uncounted(quota));
                 let held =
                     grounds.staying(quota).saturating_add(self.promised(quota, &it.workload));
-                quota.limit.is_some_and(|limit| own.fold(held, u64::saturating_add) > limit)
+                quota.limit.is_some_and(|limit| held.saturating_add(own) > limit)
             };
             if quota.is_some_and(is_over_limit) {
                 return None;

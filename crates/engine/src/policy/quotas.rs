@@ -2,9 +2,9 @@
 
 use gpu_dra_crds::Allocation;
 use gpu_dra_model::quota::amount;
-use gpu_dra_model::{Cause, Claim, Heir, Key, Quota, Reason, WorkloadId};
+use gpu_dra_model::{Cause, Claim, Heir, Key, Quota, Reason, Reservation, WorkloadId};
 
-use crate::snapshot::Assignment;
+use crate::snapshot::{Assignment, Memory};
 use crate::view::View;
 
 impl<'a> View<'a> {
@@ -18,21 +18,8 @@ impl<'a> View<'a> {
         self.quota_of(namespace).is_some_and(|it| it.name == quota.name)
     }
 
-    /// A slice counts as its share of the GPU's memory slices, and a replica as its share of the
-    /// device. What is cut from another claim's device is counted with that claim.
     pub fn memory_of(self, node: &str, devices: &Allocation) -> u64 {
-        if devices.parent_claim.is_some() {
-            return 0;
-        }
-        let mut replicas = devices.replicas_taken().map(|(_, taken)| taken.len() as u64);
-        let of = devices.replicas.as_ref().map_or(1, |it| it.of.max(1));
-        let memory = devices.device_ids().map(|(uuid, slice)| {
-            let memory = self.snapshot.memory_of(node, uuid);
-            let device =
-                slice.map_or(memory.whole, |it| memory.slice.saturating_mul(it.placement.size.into()));
-            (device / u64::from(of)).saturating_mul(replicas.next().unwrap_or(1))
-        });
-        memory.fold(0, u64::saturating_add)
+        share_of(devices, |uuid| self.snapshot.memory_of(node, uuid))
     }
 
     pub fn memory_of_all<'s>(self, assignments: impl IntoIterator<Item = &'s Assignment>) -> u64 {
@@ -47,19 +34,35 @@ impl<'a> View<'a> {
         held.map_or(0, |(node, devices)| self.memory_of(node, devices))
     }
 
+    fn claims_under(self, quota: &Quota) -> impl Iterator<Item = &'a Claim> {
+        let namespaces = quota.namespaces.iter().filter(move |it| self.is_under(quota, it));
+        namespaces.flat_map(move |namespace| {
+            let all = self.cache.claim_uids.range(Key::new(namespace, "")..);
+            let own = all.take_while(move |(key, _)| key.namespace == *namespace);
+            own.filter_map(move |(_, (uid, _))| self.cache.claims.get(uid))
+        })
+    }
+
     /// What those of the quota's claims hold that `counts` picks.
     pub fn usage(self, quota: &Quota, counts: impl Fn(&Claim) -> bool) -> u64 {
-        let in_namespace = |namespace: &'_ String| {
-            let all = self.cache.claim_uids.range(Key::new(namespace, "")..);
-            let own = all.take_while(|(key, _)| key.namespace == *namespace);
-            let claims = own.filter_map(|(_, (uid, _))| self.cache.claims.get(uid));
-            claims
-                .filter(|it| counts(it))
-                .map(|it| self.memory_held_by(it))
-                .fold(0, u64::saturating_add)
+        let claims = self.claims_under(quota).filter(|it| counts(it));
+        claims.map(|it| self.memory_held_by(it)).fold(0, u64::saturating_add)
+    }
+
+    /// The most that its claims can hold beyond `usage`, on GPUs whose size is unknown. That counts against
+    /// the limit alone, because a guess must not make a borrower of anyone.
+    pub fn uncounted(self, quota: &Quota) -> u64 {
+        let (snapshot, largest) = (self.snapshot, self.snapshot.largest);
+        let at_most = |claim: &Claim| {
+            let node = claim.node()?;
+            let if_unknown =
+                |uuid: &str| snapshot.memory_of(node, uuid).is_none().then_some(largest);
+            Some(match snapshot.held(&claim.uid) {
+                Some(devices) => share_of(devices, if_unknown),
+                None => largest.whole.saturating_mul(claim.device_claim.most_devices()),
+            })
         };
-        let namespaces = quota.namespaces.iter().filter(|it| self.is_under(quota, it));
-        namespaces.map(in_namespace).fold(0, u64::saturating_add)
+        self.claims_under(quota).filter_map(at_most).fold(0, u64::saturating_add)
     }
 
     /// The room that is being made for others of the quota than `id` and its gang, and that is kept for
@@ -71,8 +74,23 @@ impl<'a> View<'a> {
             Some(heir) => self.is_under(quota, &heir.namespace) && as_heir().as_ref() != Some(heir),
             None => it.plan.as_ref() != own && self.is_under(quota, &it.workload.key().namespace),
         });
+        self.memory_reserved(others)
+    }
+
+    /// What those of the quota that are ahead of `id` will take once some pods have ended.
+    pub fn awaited_ahead(self, quota: &Quota, id: &WorkloadId) -> u64 {
+        let ahead =
+            self.queue.get(id).into_iter().flat_map(|it| self.queue.reservations.ahead_of(it.rank));
+        self.memory_reserved(ahead.filter(|(_, Reservation { workload, .. })| {
+            self.queue.get(workload).is_some_and(|it| it.awaits_ending_pods)
+                && self.is_under(quota, &workload.key().namespace)
+        }))
+    }
+
+    /// Each comes with its node.
+    pub fn memory_reserved<'r>(self, all: impl Iterator<Item = (&'r str, &'r Reservation)>) -> u64 {
         let each =
-            others.flat_map(|(node, it)| it.devices.iter().map(move |it| self.memory_of(node, it)));
+            all.flat_map(|(node, it)| it.devices.iter().map(move |it| self.memory_of(node, it)));
         each.fold(0, u64::saturating_add)
     }
 
@@ -103,19 +121,25 @@ impl<'a> View<'a> {
             format!(
                 "its {needs} of GPU memory would take GpuQuota {name} beyond its limit of {most}. It starts when other pods under that quota end; or have an admin raise the limit."
             )
-        } else if after > self.limit_for(quota, id)? {
+        } else if after <= self.limit_for(quota, id)? {
+            return None;
+        } else if after.saturating_add(self.uncounted(quota)) > limit {
+            format!(
+                "its {needs} of GPU memory might take GpuQuota {name} beyond its limit of {most}, because pods under that quota hold GPUs that their node does not report. It starts when they end, or an admin repairs the node."
+            )
+        } else {
             format!(
                 "what GpuQuota {name} has left of its {most} is kept for a pod that has a higher priority or has waited longer; this one follows it."
             )
-        } else {
-            return None;
         };
         Some((Cause::new(Reason::QuotaExceeded, message), wanted))
     }
 
-    /// The limit, less what is kept for one that is ahead.
+    /// The limit, less what is kept for one that is ahead and what cannot be counted.
     pub fn limit_for(self, quota: &Quota, id: &WorkloadId) -> Option<u64> {
-        quota.limit.map(|it| it - self.kept_under_limit(quota, it, id).unwrap_or(0))
+        let limit = quota.limit?;
+        let kept = self.kept_under_limit(quota, limit, id).unwrap_or(0);
+        Some((limit - kept).saturating_sub(self.uncounted(quota)))
     }
 
     /// What the first one needs that has long waited for this limit, or small pods would starve it.
@@ -129,4 +153,21 @@ impl<'a> View<'a> {
             (is_starving && self.is_under(quota, &other.key().namespace)).then_some(wanted)
         })
     }
+}
+
+/// A slice counts as its share of the GPU's memory slices, and a replica as its share of the device. What
+/// is cut from another claim's device is counted with that claim.
+fn share_of(devices: &Allocation, memory_of: impl Fn(&str) -> Option<Memory>) -> u64 {
+    if devices.parent_claim.is_some() {
+        return 0;
+    }
+    let mut replicas = devices.replicas_taken().map(|(_, taken)| taken.len() as u64);
+    let of = devices.replicas.as_ref().map_or(1, |it| it.of.max(1));
+    let shares = devices.device_ids().filter_map(|(uuid, slice)| {
+        let (taken, memory) = (replicas.next().unwrap_or(1), memory_of(uuid)?);
+        let device =
+            slice.map_or(memory.whole, |it| memory.slice.saturating_mul(it.placement.size.into()));
+        Some((device / u64::from(of)).saturating_mul(taken))
+    });
+    shares.fold(0, u64::saturating_add)
 }

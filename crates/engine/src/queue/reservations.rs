@@ -18,6 +18,12 @@ impl Reservations {
         self.by_node.get(node).into_iter().flatten().map(|(rank, it)| (*rank, it))
     }
 
+    /// Those of the ranks before this one, each with its node.
+    pub fn ahead_of(&self, rank: Rank) -> impl Iterator<Item = (&str, &Reservation)> {
+        let ahead = self.nodes.range(..rank).filter(move |(it, _)| !it.is_together_with(rank));
+        ahead.filter_map(|(rank, node)| Some((node.as_str(), self.get(*rank)?)))
+    }
+
     pub fn get(&self, rank: Rank) -> Option<&Reservation> {
         self.by_node.get(self.nodes.get(&rank)?)?.get(&rank)
     }

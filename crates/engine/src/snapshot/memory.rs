@@ -14,13 +14,11 @@ pub struct Memory {
 }
 
 impl Snapshot {
-    /// A GPU that was never reported to this process counts as the largest that was.
-    pub fn memory_of(&self, node: &str, uuid: &str) -> Memory {
-        let known = self.node(node).and_then(|node| {
-            let reported = node.reported_gpu(uuid).map(|it| self.memory(it));
-            reported.or_else(|| node.unreported.get(uuid).copied())
-        });
-        known.unwrap_or(self.largest)
+    /// `None` if the GPU was never reported to this process.
+    pub fn memory_of(&self, node: &str, uuid: &str) -> Option<Memory> {
+        let node = self.node(node)?;
+        let reported = node.reported_gpu(uuid).map(|it| self.memory(it));
+        reported.or_else(|| node.unreported.get(uuid).copied())
     }
 
     /// Call this before `new` replaces the node's report.

@@ -22,6 +22,21 @@ fn served<'p>(world: &mut World, pods: &[&'p str]) -> Vec<&'p str> {
     pods.iter().copied().filter(|it| bind(it)).collect()
 }
 
+#[test]
+fn two_gangs_do_not_wait_for_the_same_pods_to_end() {
+    let mut world = preempting(4);
+    for (gpu, pod) in ["ending0", "ending1", "x", "y"].into_iter().enumerate() {
+        world.tenant(pod, (&format!("n1-{gpu}"), "7g.80gb", 0), priority(0));
+    }
+    let due = json!({"metadata": {"deletionTimestamp": "1970-01-01T00:10:00Z"}});
+    ["ending0", "ending1"].iter().for_each(|pod| world.put(Kind::Pod, pod, due.clone()));
+    ["a0", "a1"].iter().for_each(|pod| member(&mut world, pod, "2", priority(9)));
+    world.wait(200);
+    assert!(world.evicted().is_empty());
+    ["b0", "b1"].iter().for_each(|pod| member(&mut world, pod, "2", priority(9)));
+    assert_eq!(world.evicted(), ["x", "y"]);
+}
+
 fn two_nodes() -> World {
     let mut world = World::new();
     world.node("n1", &[true, true]);

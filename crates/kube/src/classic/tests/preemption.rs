@@ -124,6 +124,59 @@ fn a_pod_that_is_ending_is_waited_for_unless_that_takes_hours_or_it_is_stuck() {
     }
 }
 
+fn ends_in_ten_minutes(world: &mut World, pod: &str) {
+    world.put(Kind::Pod, pod, json!({"metadata": {"deletionTimestamp": "1970-01-01T00:10:00Z"}}));
+}
+
+#[test]
+fn only_the_first_in_line_waits_for_a_pod_that_is_ending() {
+    for priorities in [[9, 8, 7], [7, 8, 9]] {
+        let mut world = full_of([0; 7]);
+        world.grace_period = Duration::from_secs(900);
+        ends_in_ten_minutes(&mut world, "p3");
+        for own in priorities {
+            world.slice_pod(&format!("urgent{own}"), "1g.10gb", priority(own));
+            world.wait(10);
+        }
+        assert_eq!(world.evicted().len(), 2, "{priorities:?}");
+        world.restart();
+        world.wait(300);
+        assert_eq!(world.evicted().len(), 2, "{priorities:?}");
+
+        world.end("p3");
+        world.end_evicted();
+        assert_eq!(world.ledger("n1").iter().filter(|it| it.starts_with("urgent")).count(), 3);
+    }
+}
+
+#[test]
+fn a_burst_of_small_pods_evicts_all_that_it_needs_within_one_grace_period() {
+    let mut world = preempting(3);
+    world.grace_period = Duration::from_secs(900);
+    for gpu in 0..3 {
+        world.tenant(&format!("batch{gpu}"), (&format!("n1-{gpu}"), "7g.80gb", 0), priority(gpu));
+    }
+    let urgent = Vec::from_iter((0..14).map(|it| format!("urgent{it}")));
+    urgent.iter().for_each(|pod| world.slice_pod(pod, "1g.10gb", priority(9)));
+    world.wait(1);
+    assert_eq!(world.evicted(), ["batch0", "batch1"]);
+    world.wait(300);
+    world.end_evicted();
+    assert_eq!(world.evicted(), ["batch0", "batch1"]);
+    assert_eq!(Vec::from_iter(urgent.iter().filter(|it| world.node_of(it).is_none())), [""; 0]);
+}
+
+#[test]
+fn nobody_goes_for_a_pod_whose_quota_one_ahead_of_it_will_use_up() {
+    let mut world = full_of([0; 7]);
+    world.put(Kind::Quota, "web", json!({"spec": {"namespaces": ["web"], "limit": "10Gi"}}));
+    ends_in_ten_minutes(&mut world, "p3");
+    world.namespace = "web";
+    ["first", "second"].iter().for_each(|pod| world.slice_pod(pod, "1g.10gb", priority(9)));
+    world.wait(300);
+    assert!(world.evicted().is_empty());
+}
+
 #[test]
 fn a_victim_with_hours_of_grace_is_the_only_one() {
     let mut world = full_of([0; 7]);

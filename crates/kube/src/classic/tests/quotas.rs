@@ -53,9 +53,10 @@ fn devices_count_against_the_limit_while_their_node_does_not_report_them() {
         |world| world.delete(Kind::NodeState, "n1"),
         |world| world.put(Kind::NodeState, "n1", json!({"status": {"allocatableDevices": []}})),
     ];
-    // A leader that never saw the smaller GPU takes it for the largest that it knows.
-    let leaders = [(false, "60Gi"), (true, "80Gi")];
-    for (lose_report, (is_new, used)) in losses.iter().flat_map(|it| leaders.map(|l| (it, l))) {
+    let leaders = [(false, "60Gi", "would take"), (true, "0", "that their node does not report")];
+    for (lose_report, (is_new, used, words)) in
+        losses.iter().flat_map(|it| leaders.map(|l| (it, l)))
+    {
         let mut world = with_gpus(1);
         world.report_gpu("n1", 0, json!({"memoryBytes": 60u64 << 30}));
         quota(&mut world, "ml", json!({"limit": "65Gi"}));
@@ -71,6 +72,7 @@ fn devices_count_against_the_limit_while_their_node_does_not_report_them() {
         world.wait(2);
         assert_eq!(world.get(Kind::Quota, "ml")["status"]["used"], used);
         assert_eq!(world.reasons("c"), ["QuotaExceeded"]);
+        assert!(world.last_message("c").contains(words), "{}", world.last_message("c"));
         world.end("a");
         world.wait(6);
         assert_eq!(world.node_of("c").as_deref(), Some("n2"));

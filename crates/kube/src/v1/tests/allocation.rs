@@ -183,6 +183,26 @@ fn a_new_ledger_is_complete_only_once_the_node_has_reported_its_gpus() {
 }
 
 #[test]
+fn a_device_that_no_report_identifies_counts_against_the_limit_as_a_whole_gpu() {
+    let mut world = World::in_controller_mode(&[true]);
+    world.put(Kind::Quota, "ml", json!({"spec": {"namespaces": ["ml"], "limit": "85Gi"}}));
+    assert_eq!(run(&mut world, "a", exactly(&[slice("3g.40gb")])).len(), 1);
+    world.node("n2", &[true]);
+    world.delete(Kind::NodeState, "n1");
+    world.restart();
+
+    world.new_pod("b", exactly(&[slice("1g.10gb")]));
+    world.wait(2.0);
+    assert_eq!(results(&world, "b"), [""; 0]);
+    let told = world.told("b")[0];
+    assert!(told.contains("hold GPUs that their node does not report"), "{told}");
+
+    world.node("n1", &[true]);
+    world.wait(6.0);
+    assert_eq!(results(&world, "b").len(), 1);
+}
+
+#[test]
 fn a_taint_keeps_off_all_but_those_that_tolerate_it() {
     let mut world = World::in_controller_mode(&[false]);
     let rule = json!({"deviceSelector": {"driver": GPU}, "taint": {"key": "repair", "effect": "NoSchedule"}});
