@@ -16,7 +16,7 @@ use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use gpu_dra_crds::{Allocation, Instance};
 use gpu_dra_model::gpu::allocation_of;
 use gpu_dra_model::{
-    Cause, Heir, Key, PodInfo, Reservation, SchedulingContext, Shortfall, WorkloadId,
+    Cause, Heir, HostNeeds, Key, PodInfo, Reservation, SchedulingContext, Shortfall, WorkloadId,
 };
 use gpu_dra_planner::{Gpu, Parent, Plan, Query, Request, Want};
 
@@ -353,21 +353,22 @@ impl<'a> Search<'a> {
     /// What the pod lacks on the node, GPUs aside.
     pub fn shortfall(&self, node: &str) -> Option<Shortfall<'a>> {
         if self.supposed.touches(node) {
-            return self.shortfall_without(node, [].into_iter());
+            return self.shortfall_after(node, self.supposed.needs_on(node), [].into_iter());
         }
         self.view.snapshot.hosts.shortfall(node, self.pod?, |it| self.may_lack(node, it))
     }
 
-    /// The same once these pods have ended.
-    pub fn shortfall_without<'o>(
+    /// The same once pods with these needs have come, and these have ended.
+    pub fn shortfall_after<'o>(
         &self,
         node: &str,
+        come: Option<&HostNeeds>,
         gone: impl Iterator<Item = &'o Key>,
     ) -> Option<Shortfall<'a>>
     where
         'a: 'o,
     {
-        let (come, gone) = (self.supposed.needs_on(node), gone.chain(&self.supposed.gone));
+        let gone = gone.chain(&self.supposed.gone);
         self.view
             .snapshot
             .hosts

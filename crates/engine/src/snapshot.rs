@@ -51,7 +51,7 @@ pub struct Snapshot {
     /// By product name, for GPUs whose own agent cannot tell their profiles yet.
     known_models: BTreeMap<String, Arc<Geometry>>,
     /// The most that any reported GPU has had.
-    pub largest: Memory,
+    largest: Memory,
 }
 
 /// What a new NodeAllocationState has changed.

@@ -123,7 +123,10 @@ impl Adapter {
         engine.devices_changed();
         // Those that the report has lost stay as they were.
         for (key, granted) in self.granted.iter().filter(|(_, it)| it.node == node) {
-            if let (Some(claim), devices @ Some(_)) = (engine.claim(key), self.devices(granted)) {
+            let count = |it: Option<&Allocation>| it.map(|it| it.gpu_uuids().count());
+            if let (Some(claim), devices @ Some(_)) = (engine.claim(key), self.devices(granted))
+                && count(claim.devices()) <= count(devices.as_ref())
+            {
                 let state = ClaimState::Ours { node: Some(node.into()), devices };
                 engine.set_claim(key, Some(Claim { state, ..claim.clone() }));
             }

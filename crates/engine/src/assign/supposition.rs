@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpu_dra_crds::Allocation;
-use gpu_dra_model::{HostNeeds, Key, PodInfo, Uid};
+use gpu_dra_model::{HostNeeds, Key, PodInfo, Reservation, Uid};
 
 use super::Search;
 use crate::snapshot::{Assignment, GpuNode};
@@ -80,6 +80,20 @@ impl<'a> Search<'a> {
         let overlay =
             self.view.snapshot.overlay().remove(claims.chain(self.supposed.freed_on(&node.name)));
         self.plan_on(node, overlay, &|_| true)?.assignment
+    }
+
+    /// What the pods need, GPUs aside, that are placed on the node or for which room is coming free there.
+    pub fn needs_coming_to(&self, node: &str) -> HostNeeds {
+        let View { cache, queue, .. } = self.view;
+        let is_coming = |it: &&Reservation| {
+            let awaits_ending = || queue.get(&it.workload).is_some_and(|it| it.awaits_ending_pods);
+            it.heir.is_none() && (it.plan.is_some() || awaits_ending())
+        };
+        let pods =
+            self.reserved_on(node).filter(is_coming).filter_map(|it| cache.pod_of(&it.workload));
+        let mut needs = self.supposed.needs_on(node).cloned().unwrap_or_default();
+        pods.for_each(|(_, pod)| needs.add(&pod.needs));
+        needs
     }
 
     pub(super) fn must_avoid(&self, node: &str) -> bool {

@@ -76,7 +76,11 @@ impl<'a> Search<'a> {
         };
         let overlay = overlay.assume(reserved());
         let is_free = |gpu: &ReportedGpu| {
-            may_switch(gpu) && !reserved().any(|it| it.gpu_uuids().any(|it| it == gpu.facts.uuid))
+            // A slice that is reserved on a GPU without MIG waits for this very switch.
+            let needs_present_mode = |(uuid, slice): (&str, Option<_>)| {
+                uuid == gpu.facts.uuid && slice.is_some() == gpu.facts.mig_enabled
+            };
+            may_switch(gpu) && !reserved().flat_map(|it| it.device_ids()).any(needs_present_mode)
         };
         let gpus = match node.has_switchable_gpu() {
             true => self.fewest_switches(node, &overlay, &is_free)?,

@@ -49,10 +49,10 @@ impl<'a> View<'a> {
         claims.map(|it| self.memory_held_by(it)).fold(0, u64::saturating_add)
     }
 
-    /// The most that its claims can hold beyond `usage`, on GPUs whose size is unknown. That counts against
+    /// What its claims hold beyond `usage`, if each GPU of unknown size is as the largest. That counts against
     /// the limit alone, because a guess must not make a borrower of anyone.
     pub fn uncounted(self, quota: &Quota) -> u64 {
-        let (snapshot, largest) = (self.snapshot, self.snapshot.largest);
+        let (snapshot, largest) = (self.snapshot, self.snapshot.largest());
         let at_most = |claim: &Claim| {
             let node = claim.node()?;
             let if_unknown =
@@ -167,7 +167,7 @@ fn share_of(devices: &Allocation, memory_of: impl Fn(&str) -> Option<Memory>) ->
         let (taken, memory) = (replicas.next().unwrap_or(1), memory_of(uuid)?);
         let device =
             slice.map_or(memory.whole, |it| memory.slice.saturating_mul(it.placement.size.into()));
-        Some((device / u64::from(of)).saturating_mul(taken))
+        Some((device.min(memory.whole) / u64::from(of)).saturating_mul(taken))
     });
     shares.fold(0, u64::saturating_add)
 }

@@ -9,8 +9,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpu_dra_crds::{Allocation, Placement};
-use gpu_dra_model::Key;
 use gpu_dra_model::gpu::position;
+use gpu_dra_model::{HostNeeds, Key};
 
 use super::grounds::{Aim, Grounds, Level, Pod};
 use crate::assign::{SMALL_CLUSTER, Search};
@@ -46,6 +46,7 @@ pub struct Tenants<'r, 's, 'a> {
     /// The claims that can end, each with the candidates that must go for that.
     claims: BTreeMap<&'s str, BTreeSet<usize>>,
     leaving: Vec<&'a Key>,
+    coming: HostNeeds,
     lacks_only_gpus: bool,
 }
 
@@ -101,7 +102,7 @@ impl<'a> Grounds<'a> {
         node: &'s GpuNode,
         evicts: bool,
     ) -> Tenants<'r, 's, 'a> {
-        let view = self.view;
+        let (view, coming) = (self.view, search.needs_coming_to(&node.name));
         let mut tenants = Tenants {
             search,
             node,
@@ -109,7 +110,8 @@ impl<'a> Grounds<'a> {
             claims: BTreeMap::new(),
             leaving: Vec::new(),
             lacks_only_gpus: search.bound_to().is_some()
-                || search.shortfall_without(&node.name, [].into_iter()).is_none(),
+                || search.shortfall_after(&node.name, Some(&coming), [].into_iter()).is_none(),
+            coming,
         };
         let mut known = BTreeMap::new();
         // What an agent still keeps of a deleted claim goes in a moment, unless a process holds on to it.
@@ -161,8 +163,8 @@ impl<'a> Tenants<'_, '_, 'a> {
         let assignment = self.search.assignment_without(self.node, claims)?;
         let pods = set.iter().flat_map(|it| &self.candidates[*it].pods).map(|(key, _)| *key);
         let gone = pods.chain(self.leaving.iter().copied());
-        (self.lacks_only_gpus || self.search.shortfall_without(&self.node.name, gone).is_none())
-            .then_some(assignment)
+        let shortfall = || self.search.shortfall_after(&self.node.name, Some(&self.coming), gone);
+        (self.lacks_only_gpus || shortfall().is_none()).then_some(assignment)
     }
 
     fn pick(&self, set: &[usize]) -> Vec<Candidate<'a>> {

@@ -21,6 +21,12 @@ impl Snapshot {
         reported.or_else(|| node.unreported.get(uuid).copied())
     }
 
+    /// If no GPU with MIG was reported, a slice may be all of one.
+    pub fn largest(&self) -> Memory {
+        let Memory { whole, slice } = self.largest;
+        Memory { whole, slice: if slice == 0 { whole } else { slice } }
+    }
+
     /// Call this before `new` replaces the node's report.
     pub(super) fn remember_memory(&mut self, node: &str, new: Option<&Report>) {
         let new = new.map_or(&[][..], |it| &it.gpus);

@@ -167,6 +167,34 @@ fn a_burst_of_small_pods_evicts_all_that_it_needs_within_one_grace_period() {
 }
 
 #[test]
+fn small_pods_share_the_gpu_that_is_emptied_and_switched_for_the_first() {
+    let mut world = preempting(0);
+    world.node("n1", &[false; 3]);
+    world.grace_period = Duration::from_secs(900);
+    for (index, pod) in ["a", "b", "c"].into_iter().enumerate() {
+        world.report_gpu("n1", index, json!({"switchable": true}));
+        world.gpu_claim(pod, json!({}));
+        world.pod(pod, &[pod], priority(0));
+        world.schedule(pod, &["n1"], None);
+        world.settle();
+        world.bind(pod, "n1");
+    }
+    (0..8).for_each(|it| world.slice_pod(&format!("urgent{it}"), "1g.10gb", priority(9)));
+    world.wait(200);
+    assert_eq!(world.evicted().len(), 2);
+}
+
+#[test]
+fn nobody_goes_for_a_pod_whose_cpu_one_ahead_of_it_will_take() {
+    let mut world = full_of([0; 7]);
+    world.grace_period = Duration::from_secs(900);
+    let hungry = json!({"priority": 9, "containers": [{"resources": {"requests": {"cpu": "5"}}}]});
+    ["first", "second"].iter().for_each(|pod| world.slice_pod(pod, "1g.10gb", hungry.clone()));
+    world.wait(200);
+    assert_eq!(world.evicted().len(), 1);
+}
+
+#[test]
 fn nobody_goes_for_a_pod_whose_quota_one_ahead_of_it_will_use_up() {
     let mut world = full_of([0; 7]);
     world.put(Kind::Quota, "web", json!({"spec": {"namespaces": ["web"], "limit": "10Gi"}}));

@@ -80,6 +80,23 @@ fn devices_count_against_the_limit_while_their_node_does_not_report_them() {
 }
 
 #[test]
+fn a_slice_counts_as_a_whole_gpu_for_a_leader_that_has_seen_no_mig() {
+    let mut world = with_gpus(1);
+    quota(&mut world, "ml", json!({"limit": "100Gi"}));
+    assert!(world.run("slice", "3g.40gb"));
+    world.node("n2", &[false]);
+    world.report_gpu("n2", 0, json!({"productName": "T4"}));
+    world.delete(Kind::NodeState, "n1");
+    world.restart();
+
+    world.gpu_claim("whole", json!({}));
+    world.pod("whole", &["whole"], json!({}));
+    world.schedule("whole", &["n2"], None);
+    world.wait(2);
+    assert_eq!((world.node_of("whole"), world.reasons("whole")), (None, vec!["QuotaExceeded"]));
+}
+
+#[test]
 fn a_pod_that_its_quota_stops_blocks_no_other_namespace_and_is_not_starved_in_its_own() {
     let mut world = with_gpus(2);
     quota(&mut world, "ml", json!({"limit": "80Gi"}));

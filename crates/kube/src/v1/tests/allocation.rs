@@ -203,6 +203,19 @@ fn a_device_that_no_report_identifies_counts_against_the_limit_as_a_whole_gpu() 
 }
 
 #[test]
+fn a_claim_counts_in_full_when_one_of_its_gpus_drops_out_of_the_report() {
+    let mut world = World::in_controller_mode(&[false; 2]);
+    world.put(Kind::Quota, "ml", json!({"spec": {"namespaces": ["ml"], "limit": "160Gi"}}));
+    let two = exactly(&[with(from(GPU, &[]), json!({"count": 2}))]);
+    assert_eq!(run(&mut world, "a", two).len(), 2);
+    world.node("n2", &[false]);
+    world.node("n1", &[false]);
+    assert_eq!(run(&mut world, "b", exactly(&[from(GPU, &[])])), [""; 0]);
+    world.wait(2.0);
+    assert_eq!(world.reasons("b"), ["QuotaExceeded"]);
+}
+
+#[test]
 fn a_taint_keeps_off_all_but_those_that_tolerate_it() {
     let mut world = World::in_controller_mode(&[false]);
     let rule = json!({"deviceSelector": {"driver": GPU}, "taint": {"key": "repair", "effect": "NoSchedule"}});

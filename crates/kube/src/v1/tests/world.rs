@@ -285,6 +285,7 @@ impl World {
             Target::NodeState(node) => (Kind::NodeState, node),
             Target::Claim(claim) => (Kind::Claim, &claim.name),
             Target::Class(name) => (Kind::Class, name),
+            Target::Quota(name) => (Kind::Quota, name),
             Target::Event(involved) => (Kind::Pod, &involved.id.key().name),
             Target::Pod(key) => (Kind::Pod, &key.name),
             Target::Parameters(kind, key) => ((*kind).into(), &key.name),
