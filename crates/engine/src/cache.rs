@@ -55,6 +55,8 @@ pub struct Assumed {
     pub is_of_gang: bool,
     pub made_at: Duration,
     pub shareable: bool,
+    /// Which of its whole GPUs were in MIG mode. One can be held in either, but was chosen for this.
+    pub in_mig_mode: Vec<bool>,
     /// The allocation in the adapter's form, if that is more than a handle.
     pub result: Option<serde_json::Value>,
     /// The name and uid of the pod to reserve the claim for.

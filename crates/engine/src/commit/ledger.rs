@@ -123,7 +123,16 @@ impl View<'_> {
             };
             let devices: Vec<_> =
                 members.iter().map(|(claim, it)| (claim.uid.as_str(), *it)).collect();
-            if members.iter().any(is_contested) || !node.could_give(&devices) {
+            let is_switched = |(uid, devices): &(&str, &Allocation)| {
+                self.cache
+                    .assumed
+                    .get(*uid)
+                    .is_some_and(|it| it.in_mig_mode != node.in_mig_mode(devices))
+            };
+            if members.iter().any(is_contested)
+                || devices.iter().any(is_switched)
+                || !node.could_give(&devices)
+            {
                 spoiled.extend(members.first().map(|(claim, _)| claim.uid.clone()));
             } else if members.iter().all(|(claim, _)| claim.is_protected()) {
                 for (claim, devices) in members {

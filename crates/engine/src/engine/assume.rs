@@ -63,6 +63,8 @@ impl Engine {
                 is_of_gang,
                 made_at: self.now,
                 shareable: claim.shareable,
+                in_mig_mode: (self.snapshot.node(&assignment.node))
+                    .map_or_else(Vec::new, |it| it.in_mig_mode(&allocation)),
                 result,
                 consumer: consumer.clone().filter(|_| !claim.immediate),
                 committed_on: None,

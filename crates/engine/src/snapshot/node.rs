@@ -74,6 +74,12 @@ impl GpuNode {
         self.reported_gpus().find(|reported| reported.facts.uuid == uuid)
     }
 
+    /// For each of these whole GPUs.
+    pub fn in_mig_mode(&self, devices: &Allocation) -> Vec<bool> {
+        let is_on = |uuid| self.reported_gpu(uuid).is_some_and(|it| it.facts.mig_enabled);
+        devices.gpus().iter().map(|it| is_on(&it.uuid)).collect()
+    }
+
     /// What a unit of this resource is here, if the node offers it.
     pub fn meaning(&self, resource: &str) -> Option<Meaning> {
         Meaning::of(resource, self.report.as_ref().and_then(|it| it.plugin_settings.as_deref()))

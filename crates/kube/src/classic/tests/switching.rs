@@ -79,6 +79,18 @@ fn a_switch_that_was_dropped_unwritten_is_asked_for_again_after_the_dwell() {
 }
 
 #[test]
+fn a_whole_gpu_whose_mode_changes_before_its_entry_is_written_is_chosen_anew() {
+    let mut world = World::new();
+    world.node("n1", &[false, false]);
+    whole_gpu_pod(&mut world, "whole");
+    let finalizer = world.decide();
+    world.report_gpu("n1", 0, json!({"migEnabled": true}));
+    finalizer.iter().for_each(|call| world.answer(call));
+    world.wait(1);
+    assert_eq!(world.gpus_of("whole"), ["n1-1"]);
+}
+
+#[test]
 fn nothing_is_switched_that_is_not_needed_not_allowed_or_no_help() {
     let mut world = on_demand(&[true, false]);
     assert!(world.run("fits", "7g.80gb") && !world.run("typo", "1g.5gb"));
