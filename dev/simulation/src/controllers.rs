@@ -15,6 +15,8 @@ use crate::{describe, v1};
 pub(crate) struct Controller {
     allocator: Allocator,
     pub frozen_until: Duration,
+    /// Another has started since, so a real one would find its Lease gone and send nothing.
+    is_deposed: bool,
     /// Each watch keeps its own order, and none keeps step with another.
     pub watches: BTreeMap<Kind, Watch>,
     alarm: Option<Duration>,
@@ -30,12 +32,19 @@ impl World {
     pub fn start_controller(&mut self) {
         let id = self.clock.serial();
         note!(self, "controller {id} starts");
+        self.controllers.values_mut().for_each(|it| it.is_deposed = true);
         let api = if self.api.is_v1 { DraApi::V1 } else { DraApi::Classic };
         let allocator = Allocator::new(api, self.settings.clone());
         let watches = BTreeMap::new();
         self.controllers.insert(
             id,
-            Controller { allocator, frozen_until: Duration::ZERO, watches, alarm: None },
+            Controller {
+                allocator,
+                frozen_until: Duration::ZERO,
+                is_deposed: false,
+                watches,
+                alarm: None,
+            },
         );
         for &kind in Kind::of(api, self.settings.mode) {
             self.clock.soon(move |world| {
@@ -121,7 +130,7 @@ impl World {
 
     /// A call that has been sent lands even if its sender has given up on it, or died.
     fn send(&mut self, id: u64, call: Call) {
-        if self.controllers.get(&id).is_some_and(|it| !it.frozen_until.is_zero()) {
+        if self.controllers.get(&id).is_some_and(|it| it.is_deposed) {
             self.excuse_the_limit();
         }
         let is_lost = self.loses_a_reply();
