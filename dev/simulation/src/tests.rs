@@ -19,7 +19,7 @@ fn every_promise_is_kept_with_priorities_gangs_moves_and_a_quota() {
         let variant = Variant { v1, policies: true, sabotage: None };
         let evictions =
             |seed| run(seed, variant).unwrap_or_else(|failure| panic!("{failure}")).evictions;
-        assert!((0..50).map(evictions).sum::<u64>() >= 10, "hardly anyone is evicted");
+        assert!((0..100).map(evictions).sum::<u64>() >= 20, "hardly anyone is evicted");
     }
 }
 
