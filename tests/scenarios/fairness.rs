@@ -1,4 +1,4 @@
-//! Preemption, gangs, quotas and moves under the real scheduler, on both APIs and made-up nodes.
+//! Preemption, starvation, gangs, quotas and moves under the real scheduler, on both APIs and made-up nodes.
 
 use std::time::Duration;
 
@@ -17,9 +17,11 @@ const REPLICA_SET: Kind = Kind::new("apps/v1", "ReplicaSet");
 pub fn scenarios() -> Vec<Scenario> {
     scenarios![
         ControlPlane130: a_new_leader_finishes_a_preemption_with_the_same_victims,
+            small_pods_do_not_starve_a_large_one,
             two_gangs_run_one_after_the_other, a_quota_limits_lends_and_takes_back,
             defrag_moves_one_pod_to_a_reserved_place, a_plain_request_preempts_once_it_may_and_a_budget_allows;
         StockControlPlane: a_new_leader_finishes_a_preemption_with_the_same_victims,
+            small_pods_do_not_starve_a_large_one,
             two_gangs_run_one_after_the_other, a_quota_limits_lends_and_takes_back,
             defrag_moves_one_pod_to_a_reserved_place, a_plain_request_preempts_once_it_may_and_a_budget_allows,
     ]
@@ -110,6 +112,40 @@ async fn a_new_leader_finishes_a_preemption_with_the_same_victims(world: &World)
     assert_eq!(controller.proxy().count(|it| it.to_string().contains("/eviction")), 0);
     assert_eq!(world.node_of("replacement").await?, None);
     world.leave_nothing().await
+}
+
+async fn small_pods_do_not_starve_a_large_one(world: &World) -> Result<()> {
+    world.add_node("n1", &a100s(1)).await?;
+    world.start_controller(&["--starvation-after", "3"]).await?;
+    world.mig_pod("small-0", &["1g.10gb"]).await?;
+    world.bound("small-0").await?;
+    world.mig_pod("large", &["7g.80gb"]).await?;
+    world.event("large", "Full").await?;
+
+    // Each small pod ends only once the next has been judged, so the GPU is never empty by chance.
+    for index in 1..200 {
+        let name = format!("small-{index}");
+        world.mig_pod(&name, &["1g.10gb"]).await?;
+        let passed = world
+            .until("a verdict", async || {
+                let passed = world.node_of(&name).await?.is_some();
+                let events = world.events().await?;
+                ensure!(
+                    passed
+                        || events
+                            .iter()
+                            .any(|it| it.object == name && it.reason == "WaitingInLine")
+                );
+                Ok(passed)
+            })
+            .await?;
+        world.delete_pod(&format!("small-{}", index - 1)).await?;
+        if !passed {
+            world.bound("large").await?;
+            return world.leave_nothing().await;
+        }
+    }
+    bail!("small pods keep passing the large one")
 }
 
 async fn two_gangs_run_one_after_the_other(world: &World) -> Result<()> {

@@ -61,7 +61,7 @@ pub const NAMES: &[&str] = &[
     "released::the_api_server_keeps_all_of_a_released_node_state@1.30",
     "rights::f43_each_program_names_the_right_that_it_lacks_in_one_line@1.30",
     "steering::placement_scheduler_follows_the_selected_node@1.30",
-    "steering::small_pods_do_not_starve_a_large_one@1.30",
+    "fairness::small_pods_do_not_starve_a_large_one@1.30",
     "takeover::daemons_that_already_run_wait_for_the_ledgers_and_a_revert_keeps_their_work@1.30",
     "trust::an_agent_cannot_write_a_ledger_or_a_claim@1.30",
     "trust::an_agent_is_kept_to_its_own_nodes_object@1.30",

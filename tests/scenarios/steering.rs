@@ -18,7 +18,6 @@ pub fn scenarios() -> Vec<Scenario> {
             a_pick_that_is_never_bound_is_given_back,
             the_one_node_with_room_is_found_among_hundreds,
             a_burst_is_packed_onto_few_gpus,
-            small_pods_do_not_starve_a_large_one,
     ]
 }
 
@@ -164,40 +163,4 @@ async fn a_burst_is_packed_onto_few_gpus(world: &World) -> Result<()> {
         BTreeSet::from_iter(try_join_all(pods.iter().map(|name| gpu_of(world, name, "c0"))).await?);
     ensure!(gpus.len() <= 9, "55 compute slices need 8 GPUs, and took {}", gpus.len());
     world.leave_nothing().await
-}
-
-async fn small_pods_do_not_starve_a_large_one(world: &World) -> Result<()> {
-    world.add_node("n1", &a100s(1)).await?;
-    world.start_controller(&["--starvation-after", "3"]).await?;
-    world.mig_pod("small-0", &["1g.10gb"]).await?;
-    world.bound("small-0").await?;
-    world.mig_pod("large", &["7g.80gb"]).await?;
-    world.event("large", "Full").await?;
-
-    // Each small pod ends only once the next has been judged, so the GPU is never empty by chance.
-    for index in 1..200 {
-        let name = format!("small-{index}");
-        world.mig_pod(&name, &["1g.10gb"]).await?;
-        let claim = world.claim_of(&name, "c0").await?;
-        let passed = world
-            .until("a verdict", async || {
-                let passed = world.handle(&claim).await?.is_some();
-                let events = world.events().await?;
-                ensure!(
-                    passed
-                        || events
-                            .iter()
-                            .any(|it| it.object == name && it.reason == "WaitingInLine")
-                );
-                Ok(passed)
-            })
-            .await?;
-        world.delete_pod(&format!("small-{}", index - 1)).await?;
-        if !passed {
-            world.bound("large").await?;
-            return world.leave_nothing().await;
-        }
-        world.bound(&name).await?;
-    }
-    bail!("small pods keep passing the large one")
 }
