@@ -26,6 +26,7 @@ mod parameters;
 mod plain_claims;
 mod quotas;
 mod refusals;
+mod reservations;
 mod round;
 mod scheduler_mode;
 mod serve;
